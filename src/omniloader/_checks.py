@@ -1,0 +1,82 @@
+"""Checks of arguments, so that every entry point refuses bad input in the same words."""
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from omniloader._arrow import column_values
+
+Array: TypeAlias = NDArray[Any]
+
+
+def whole_number(name: str, value: object, minimum: int = 1) -> int:
+    """Return `value` as an int of at least `minimum`."""
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if int(value) < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {value}")
+    return int(value)
+
+
+def whole_number_or_none(name: str, value: object, minimum: int = 1) -> int | None:
+    return None if value is None else whole_number(name, value, minimum)
+
+
+def one_of(name: str, value: str, choices: Sequence[str]) -> str:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+    return value
+
+
+def non_negative_numbers(name: str, values: Any) -> Array:
+    """Return `values` as an array of finite numbers from zero up. An array is not copied."""
+    values = column_values(values)
+    if hasattr(values, "detach"):  # a tensor: any device, and dtypes that NumPy lacks
+        values = values.detach().cpu()
+        values = values.double() if values.is_floating_point() else values
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        raise ValueError(
+            f"{name} must hold numbers, got rows of unequal size; "
+            "to measure sequences, use sequence_lengths()"
+        ) from None
+    if array.ndim == 0:
+        raise TypeError(f"{name} must be a list or an array of numbers, got {values!r}")
+    if array.dtype.kind not in "iuf":
+        odd = (i for i, value in enumerate(values) if np.asarray(value).dtype.kind not in "iuf")
+        index = next(odd, None)
+        if index is not None:
+            raise TypeError(f"{name} must hold numbers, but {name}[{index}] is {values[index]!r}")
+        array = np.array(array.tolist())
+    if array.size and not (array.min() >= 0 and np.isfinite(array.max())):
+        index = int(np.argwhere(~(np.isfinite(array) & (array >= 0)))[0, 0])
+        raise ValueError(
+            f"{name} must be finite and not negative, but {name}[{index}] is {array[index]}"
+        )
+    return array
+
+
+def as_lengths(lengths: Any) -> Array:
+    """Return checked lengths of shape `(n,)`, or `(n, fields)` for two fields or more."""
+    array = non_negative_numbers("lengths", lengths)
+    if array.ndim > 2 or 0 in array.shape[1:]:
+        raise ValueError(f"lengths must have shape (n,) or (n, fields), got {array.shape}")
+    return array[:, 0] if array.shape[1:] == (1,) else array
+
+
+def as_indices(name: str, values: Any, size: int) -> Array:
+    """Return `values` as an array of indices into `size` lengths."""
+    array = np.asarray(values)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise TypeError(f"{name} must yield single integers, got {array[:3].tolist()}")
+    if array.size and not (array.min() >= 0 and array.max() < size):
+        index = array[(array < 0) | (array >= size)][0]
+        raise ValueError(
+            f"{name} holds index {index}, but lengths has {size} entries; "
+            "give one length for each sample of the dataset"
+        )
+    return array.astype(np.int32 if size <= 2**31 else np.int64, copy=False)

@@ -1,0 +1,62 @@
+"""Batches of a fixed size, cut from sorted pools."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from omniloader._checks import Array
+from omniloader.sampling._planning.plan import batch_costs, even_offsets, field_sum
+from omniloader.sampling._planning.sorting import sort_pools, tile
+from omniloader.sampling._planning.spread import spread_offsets
+
+
+def cut_buckets(
+    lengths: Array, batch_size: int, multiplier: int | None, spread: bool
+) -> tuple[Array, Array]:
+    """Return the order and offsets of `ceil(n / batch_size)` batches with little padding."""
+    if not len(lengths):
+        return np.arange(0), np.arange(1)
+    pool_size = min(batch_size * (multiplier or len(lengths)), len(lengths))
+    last_pool = (len(lengths) - 1) // pool_size * pool_size
+
+    def cut(order: Array, keys: Array, spread: bool) -> tuple[Array, Array]:
+        if len(lengths) % batch_size == 0:
+            return order, even_offsets(len(lengths), batch_size)
+        method = spread_offsets if spread else single_offsets
+        tail = last_pool + method(keys[order[last_pool:]], batch_size)
+        return order, np.concatenate([np.arange(0, last_pool, batch_size), tail])
+
+    if lengths.ndim == 1:
+        return cut(sort_pools(lengths, pool_size), lengths, spread)
+
+    # No order is best for several fields. Trying the plain sorts as well as the tiling is what
+    # guarantees never to pad more than they do.
+    def candidates() -> Iterator[tuple[Array, Array]]:
+        offsets = even_offsets(len(lengths), batch_size)
+        pools = even_offsets(len(offsets) - 1, multiplier)
+        yield cut(tile(lengths, offsets, pools), lengths, spread=False)
+        for keys in (*lengths.T, lengths.max(axis=1)):
+            order = sort_pools(keys, pool_size)
+            yield cut(order, lengths, spread=False)
+            if spread:
+                yield cut(order, keys, spread=True)
+
+    return min(candidates(), key=lambda plan: batch_costs(lengths[plan[0]], plan[1]).sum())
+
+
+def single_offsets(lengths: Array, batch_size: int) -> Array:
+    """Return offsets of full batches and one short one, placed where it saves most padding."""
+    full, short = divmod(len(lengths), batch_size)
+    slots = np.arange(full + 1) * batch_size
+
+    def longest(offsets: Array) -> Array:
+        return field_sum(np.maximum.reduceat(lengths, offsets))
+
+    before = longest(slots)[:-1]  # full batches that precede the short one
+    after = longest(slots[:-1] + short)  # full batches that follow it
+    alone = longest(np.column_stack([slots, slots + short]).ravel()[:-1])[::2]
+    # Summing differences, not costs, keeps ties exact for floats.
+    moves = batch_size * (before - after) + short * np.diff(alone)
+    costs = np.concatenate([[0], np.cumsum(moves)])
+    place = full - int(costs[::-1].argmin())
+    return np.concatenate([slots[: place + 1], slots[place:] + short])

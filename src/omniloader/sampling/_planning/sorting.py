@@ -1,0 +1,48 @@
+"""Orders that bring similar lengths together. Ties always keep the order they came in."""
+
+import numpy as np
+
+from omniloader._checks import Array
+from omniloader.sampling._planning.plan import ranges
+
+
+def sort_pools(keys: Array, pool_size: int | None = None) -> Array:
+    """Return the positions that sort each run of `pool_size` non-negative keys."""
+    if keys.dtype.kind != "f" and keys.max(initial=0) < 2**16:
+        keys = keys.astype(np.uint16)  # NumPy sorts 16-bit keys by radix, several times faster
+    if pool_size is None or pool_size >= len(keys):
+        return np.argsort(keys, kind="stable")
+    order = np.empty(len(keys), np.int64)
+    block = max(1, 2**16 // pool_size) * pool_size  # stays in the cache
+    whole = len(keys) - len(keys) % pool_size
+    for start in range(0, whole, block):
+        stop = min(start + block, whole)
+        rows = np.argsort(keys[start:stop].reshape(-1, pool_size), axis=1, kind="stable")
+        order[start:stop] = (rows + np.arange(start, stop, pool_size)[:, None]).ravel()
+    order[whole:] = whole + np.argsort(keys[whole:], kind="stable")
+    return order
+
+
+def tile(lengths: Array, offsets: Array, groups: Array) -> Array:
+    """Return an order that makes batches compact in every field of `lengths` at once.
+
+    Samples move only within a group, a run of batches that `groups` delimits. As in a k-d tree,
+    each group is halved along its most varied field, until it is a single batch.
+    """
+    order = np.arange(len(lengths))
+    ranks = np.column_stack([np.unique(field, return_inverse=True)[1] for field in lengths.T])
+    first, stop = groups[:-1], groups[1:]
+    while (wide := stop - first > 1).any():
+        first, stop = first[wide], stop[wide]
+        sizes = offsets[stop] - offsets[first]
+        places, starts = ranges(offsets[first], sizes), np.cumsum(sizes) - sizes
+        members = order[places]
+        values = lengths[members].astype(float)
+        means = np.add.reduceat(values, starts) / sizes[:, None]
+        spreads = np.add.reduceat(np.abs(values - np.repeat(means, sizes, axis=0)), starts)
+        keys = ranks[members, np.repeat(spreads.argmax(axis=1), sizes)]
+        keys += np.repeat(np.arange(len(sizes)) * len(lengths), sizes)
+        order[places] = members[np.argsort(keys, kind="stable")]
+        middle = (first + stop) // 2
+        first, stop = np.concatenate([first, middle]), np.concatenate([middle, stop])
+    return order
