@@ -1,0 +1,119 @@
+"""What the call stack tells about the framework that drives a sampler.
+
+A framework that is about to lose data gives a sampler no sign of it through any public hook.
+Its frames are on the stack, though, so this module, and no other, reads framework internals from
+them. It imports no framework. Should one rename a function, the check that looks for it finds
+nothing and stays silent; the tests run each check against the real framework.
+"""
+
+import inspect
+import warnings
+from typing import Any
+
+_ACCELERATE = "accelerate.data_loader"
+_LIGHTNING = ".loops.fit_loop"  # of lightning.pytorch or pytorch_lightning
+_TRAINER = "transformers.trainer"
+_USE_PREPARE = "use omniloader.integrations (see the docs page of your framework)"
+
+
+def trainer_reads_len() -> bool:
+    """Say whether the caller is a trainer that will hold every epoch to this length."""
+    return bool(_frame(_LIGHTNING, "setup_data") or _frame(_TRAINER, "set_initial_training_values"))
+
+
+def loader_will_discard_iterator() -> bool:
+    """Say whether `StatefulDataLoader` is restoring an iterator that it had run to its end.
+
+    It throws that iterator away, but only after its workers have prefetched from it.
+    """
+    frame = _frame("stateful_dataloader.stateful_dataloader", "__init__")
+    return bool((frame.get("next_iter_state") or {}).get("_iterator_finished"))
+
+
+def check_pass(
+    epoch: int, start: int, count: int, promised: int | None, shards: int, has_short_batch: bool
+) -> None:
+    """Refuse a pass of `count` batches that the framework above would get wrong.
+
+    `promised` is the length that a trainer was told, and `shards` the number of ranks among
+    which the sampler has already shared the epoch.
+    """
+    _check_dealing(count, shards, has_short_batch)
+    _check_skipping(epoch, start)
+    fit_loop = _frame(_LIGHTNING, "run").get("self")
+    if promised is None or not (fit_loop or _frame(_TRAINER, "train")):
+        return
+    if count != promised:
+        raise RuntimeError(
+            f"epoch {epoch} has {count} batches, but the trainer counted {promised} and holds "
+            "every epoch to that, which loses samples or skips validation; "
+            "pin the count with the sampler's num_batches="
+        )
+    if fit_loop:
+        _check_lightning(fit_loop, start, count, shards)
+
+
+def _check_dealing(count: int, shards: int, has_short_batch: bool) -> None:
+    dealer = _frame(_ACCELERATE, "_iter_with_no_split", "_iter_with_split").get("self")
+    if dealer is None or dealer.num_processes == 1:
+        return
+    if shards > 1:
+        raise RuntimeError(
+            f"these batches are already shared among {shards} ranks, and Accelerate would shard "
+            f"them twice and lose data; instead of accelerator.prepare(loader), {_USE_PREPARE}"
+        )
+    incomplete_round = count % dealer.num_processes and not dealer.split_batches
+    if dealer.even_batches and (incomplete_round or has_short_batch):
+        warnings.warn(
+            "Accelerate will repeat samples to even out its processes; "
+            f"to see each sample once, {_USE_PREPARE}",
+            stacklevel=2,
+        )
+
+
+def _check_skipping(epoch: int, start: int) -> None:
+    if not getattr(_frame(_ACCELERATE, "__iter__").get("self"), "skip_batches", 0):
+        return
+    if start:
+        raise RuntimeError(
+            "the sampler has restored its own position, and skip_first_batches would skip as "
+            "many batches again; use only one of them"
+        )
+    loader = _frame(_ACCELERATE, "__iter__", having="iteration").get("self")
+    if loader is not None and loader.iteration != epoch:
+        raise RuntimeError(
+            f"Accelerate is resuming epoch {loader.iteration}, but its set_epoch has not reached "
+            f"the sampler, which is at epoch {epoch}; {_USE_PREPARE}"
+        )
+
+
+def _check_lightning(fit_loop: Any, start: int, count: int, shards: int) -> None:
+    batches = fit_loop.epoch_loop.batch_progress
+    done = batches.current.processed
+    mid_epoch = fit_loop.epoch_loop.restarting and done and not batches.is_last_batch
+    if mid_epoch and done != start:
+        raise RuntimeError(
+            f"Lightning resumes at batch {done} of {count}, but the sampler at batch {start}, "
+            f"which loses samples; resume on as many devices as before, and {_USE_PREPARE}"
+        )
+    replicas = (fit_loop.trainer.distributed_sampler_kwargs or {}).get("num_replicas", 1)
+    if replicas > 1 and shards == 1:
+        warnings.warn(
+            f"nothing shares these batches among Lightning's {replicas} ranks; unless each rank "
+            f"has data of its own, {_USE_PREPARE}",
+            stacklevel=2,
+        )
+
+
+def _frame(module: str, *functions: str, having: str = "__class__") -> dict[str, Any]:
+    """Return the variables of the nearest running call to one of `module`'s `functions`."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if (
+            frame.f_code.co_name in functions
+            and frame.f_globals.get("__name__", "").endswith(module)
+            and hasattr(frame.f_locals.get("self"), having)
+        ):
+            return dict(frame.f_locals)
+        frame = frame.f_back
+    return {}
