@@ -1,0 +1,65 @@
+"""Turning a sample's values into tensors, for datasets and collators alike."""
+
+from array import array
+from numbers import Number
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def is_array(value: object) -> bool:
+    """Say whether `value` is a tensor or a NumPy array of numbers."""
+    return isinstance(value, Tensor) or (
+        isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
+    )
+
+
+def is_numeric(value: Any) -> bool:
+    """Say whether `value` is a number, an array, or a (nested) list that starts with one."""
+    while isinstance(value, list | tuple):
+        if not value:
+            return True
+        value = value[0]
+    return is_array(value) or isinstance(value, Number | np.bool_)
+
+
+def has_axis(value: Any) -> bool:
+    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+
+
+def to_tensor(value: Any, what: str, dtype: torch.dtype | None = None) -> Tensor:
+    """Return `value` as a tensor, sharing its memory where it can. `what` names it in errors."""
+    try:
+        tensor = _convert(value, dtype)
+    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+        raise ValueError(
+            f"{what} must be numbers in a regular shape, not ragged or mixed ({error})"
+        ) from None
+    if dtype is None or tensor.dtype == dtype:
+        return tensor
+    cast = tensor.to(dtype)
+    is_exact = dtype.is_floating_point or dtype.is_complex or cast.to(tensor.dtype).equal(tensor)
+    if not is_exact:
+        raise ValueError(f"{what} holds {tensor.dtype} values that {dtype} cannot represent")
+    return cast
+
+
+def _convert(value: Any, dtype: torch.dtype | None) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    if isinstance(value, list | tuple) and value:
+        if isinstance(value[0], Tensor):
+            return torch.stack(list(value))
+        if type(value[0]) is int:
+            try:  # token ids: several times faster than inferring a dtype from every element
+                return torch.frombuffer(array("q", value), dtype=torch.int64)
+            except TypeError:
+                pass
+    numbers = np.asarray(value)
+    if not numbers.flags.writeable or min(numbers.strides, default=0) < 0:
+        numbers = numbers.copy()  # torch wraps neither
+    tensor = torch.from_numpy(numbers)
+    is_python_float = tensor.dtype == torch.float64 and not hasattr(value, "dtype")
+    return tensor.to(torch.get_default_dtype()) if is_python_float and dtype is None else tensor

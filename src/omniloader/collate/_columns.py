@@ -1,0 +1,177 @@
+"""One key's values across a batch: gathering, stacking and padding them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from omniloader._checks import Array
+from omniloader._tensors import has_axis, is_array, is_numeric, to_tensor
+
+IGNORE_INDEX = -100  # what torch's losses skip
+_SMALL_ROW = 1024  # elements; above it, a copy for each sample beats one masked scatter
+_NUMPY_DTYPES = (torch.int64, torch.int32, torch.bool, torch.float32)
+
+
+def columns_of(samples: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
+    """Return each key's values, with `None` where a sample lacks the key."""
+    if not len(samples):
+        raise ValueError("cannot collate an empty batch")
+    keys: dict[str, Any] = {}
+    for i, sample in enumerate(samples):
+        if type(sample) is not dict and not isinstance(sample, Mapping):
+            raise TypeError(f"sample {i} must be a dict, got a {type(sample).__name__}")
+        keys.update(sample)
+    return {key: [sample.get(key) for sample in samples] for key in keys}
+
+
+def exemplar(values: list[Any]) -> Any:
+    """Return the first value that tells what kind they all are."""
+    present = [value for value in values[:1] if _tells(value)] or filter(_tells, values)
+    return next(iter(present), values[0])
+
+
+def _tells(value: Any) -> bool:
+    return value is not None and not (isinstance(value, list | tuple) and not value)
+
+
+def is_sequence(values: list[Any]) -> bool:
+    first = exemplar(values)
+    return is_numeric(first) and has_axis(first)
+
+
+def require_all(key: str, values: list[Any]) -> None:
+    for i, value in enumerate(values):
+        if value is None:
+            raise ValueError(f"sample {i} lacks the key {key!r}, which the batch needs")
+
+
+def stack(key: str, values: list[Any], dtype: torch.dtype | None = None) -> Tensor:
+    require_all(key, values)
+    tensors = _tensors(key, values, dtype)
+    for i, tensor in enumerate(tensors):
+        if tensor.shape != tensors[0].shape:
+            raise ValueError(
+                f"{key!r} has shape {tuple(tensor.shape)} in sample {i} but "
+                f"{tuple(tensors[0].shape)} in sample 0; to pad it, make it one of "
+                "DynamicCollator's sequence keys"
+            )
+    return torch.stack(tensors)
+
+
+def stack_or_list(key: str, values: list[Any], may_lack: bool) -> Any:
+    """Stack arrays and numbers, and list the rest. `may_lack` lets some samples lack a number."""
+    first = exemplar(values)
+    if is_array(first):
+        return stack(key, values)
+    if not is_numeric(first) or has_axis(first):
+        return values
+    if may_lack and not all(is_numeric(value) for value in values):
+        return values
+    require_all(key, values)
+    return stack(key, values) if hasattr(first, "dtype") else to_tensor(values, repr(key))
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """Sequences that agree in all but length: as one tensor if they are small, else apart."""
+
+    key: str
+    pieces: list[Tensor]
+    lengths: Array
+
+    @classmethod
+    def of(cls, key: str, values: list[Any], dtype: torch.dtype | None = None) -> "Ragged":
+        if set(map(type, values)) == {list} and _starts_with_number(exemplar(values)):
+            flat: list[Any] = []
+            for value in values:
+                flat += value
+            try:
+                joined = to_tensor(flat, repr(key), dtype)
+                return cls(key, [joined], np.array([len(value) for value in values]))
+            except ValueError:
+                pass  # converting them one by one names the sample
+        require_all(key, values)
+        tensors = _tensors(key, values, dtype)
+        shapes = [tensor.shape for tensor in tensors]
+        if set(map(len, shapes)) != {1}:
+            tensors = _with_one_step_shape(key, tensors)
+        lengths = np.array([shape[0] for shape in shapes])
+        if not lengths.all():  # an empty list has no dtype of its own to contribute
+            like = tensors[int(lengths.argmax())]
+            if not lengths.any() and dtype is None and not is_array(values[0]):
+                like = like.long()
+            tensors = [tensor if len(tensor) else like[:0] for tensor in tensors]
+        if sum(shape.numel() for shape in shapes) <= _SMALL_ROW * len(tensors):
+            return cls(key, [torch.cat(tensors)], lengths)
+        common = reduce(torch.promote_types, {tensor.dtype for tensor in tensors})
+        return cls(key, [tensor.to(common) for tensor in tensors], lengths)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.pieces[0].dtype
+
+    def joined(self) -> Tensor:
+        return torch.cat(self.pieces)
+
+    def mask(self, width: int, left: bool = False) -> Array:
+        """Return where, in rows of `width`, the samples' own steps are."""
+        steps = np.arange(width, dtype=np.int32)
+        return (steps[::-1] if left else steps) < self.lengths.astype(np.int32)[:, None]
+
+    def padded(self, mask: Array, fill: float, left: bool = False) -> Tensor:
+        """Return a new tensor: the samples where `mask` is, cropped to it, and `fill` around."""
+        first, width = self.pieces[0], mask.shape[1]
+        check_fill(self.key, fill, first.dtype)
+        batch = first.new_empty((*mask.shape, *first.shape[1:]))
+        plain = first.dtype in _NUMPY_DTYPES and first.is_cpu and not first.requires_grad
+        if len(self.pieces) == 1 and plain and self.lengths.max() <= width:
+            cells = batch.numpy()
+            cells.fill(fill)
+            cells[mask] = first.numpy()
+            return batch
+        lengths = self.lengths.tolist()
+        pieces = first.split(lengths) if len(self.pieces) == 1 else self.pieces
+        for row, (piece, length) in enumerate(zip(pieces, lengths, strict=True)):
+            gap = max(width - length, 0)
+            start = gap if left else 0
+            batch[row, start : start + length] = piece if length <= width else piece[:width]
+            if gap:
+                batch[row, slice(gap) if left else slice(length, None)] = fill
+        return batch
+
+
+def check_fill(key: str, fill: float, dtype: torch.dtype) -> None:
+    if fill == 0 or dtype.is_floating_point or dtype.is_complex:
+        return
+    low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    if not low <= fill <= high or fill % 1:
+        raise ValueError(f"{key!r} is {dtype}, which cannot hold the pad value {fill}")
+
+
+def _starts_with_number(value: list[Any]) -> bool:
+    return bool(value) and not has_axis(value[0])
+
+
+def _tensors(key: str, values: list[Any], dtype: torch.dtype | None) -> list[Tensor]:
+    if dtype is None and set(map(type, values)) == {Tensor}:
+        return values
+    return [to_tensor(value, f"{key!r} in sample {i}", dtype) for i, value in enumerate(values)]
+
+
+def _with_one_step_shape(key: str, tensors: list[Tensor]) -> list[Tensor]:
+    known = next(i for i, tensor in enumerate(tensors) if tensor.shape != (0,))
+    step = tensors[known].shape[1:]
+    for i, tensor in enumerate(tensors):
+        if tensor.ndim == 0:
+            raise ValueError(f"{key!r} is a scalar in sample {i}, and has no axis to pad")
+        if tensor.shape[1:] != step and tensor.shape != (0,):
+            raise ValueError(
+                f"{key!r} has shape {tuple(tensor.shape)} in sample {i} but "
+                f"{tuple(tensors[known].shape)} in sample {known}; only the first axis may differ"
+            )
+    return [tensor.reshape(0, *step) if tensor.shape == (0,) else tensor for tensor in tensors]

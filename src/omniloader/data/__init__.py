@@ -1,0 +1,16 @@
+"""Datasets, their schemas, and their lengths."""
+
+from omniloader.data.lengths import sequence_lengths
+from omniloader.data.memory import DictTensorDataset, SequenceDataset
+from omniloader.data.omni import OmniLoader
+from omniloader.data.schema import DatasetSchema, TensorSpec, UnifiedSchema
+
+__all__ = [
+    "DatasetSchema",
+    "DictTensorDataset",
+    "OmniLoader",
+    "SequenceDataset",
+    "TensorSpec",
+    "UnifiedSchema",
+    "sequence_lengths",
+]
