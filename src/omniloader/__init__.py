@@ -20,6 +20,7 @@ from omniloader.data import (
     sequence_lengths,
 )
 from omniloader.loaders import make_loader
+from omniloader.report import PaddingReport, Trial, TuneResult, padding_report, read_lengths, tune
 from omniloader.sampling import (
     AnnealedTemperatureStrategy,
     CanonicalGroupBatchSampler,
@@ -62,6 +63,7 @@ __all__ = [
     "OmniSampler",
     "PackedCollator",
     "PackingBatchSampler",
+    "PaddingReport",
     "PlannedBatchSampler",
     "ProportionalStrategy",
     "Regime",
@@ -74,6 +76,8 @@ __all__ = [
     "TensorSpec",
     "TieredLength",
     "TokenBudgetBatchSampler",
+    "Trial",
+    "TuneResult",
     "UnifiedSchema",
     "build_canonical_group_batch_sampler",
     "build_canonical_mimo_data_loader",
@@ -82,6 +86,9 @@ __all__ = [
     "epoch_seed",
     "make_loader",
     "pad_collate",
+    "padding_report",
+    "read_lengths",
     "sequence_lengths",
+    "tune",
     "unified_collate",
 ]

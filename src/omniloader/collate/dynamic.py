@@ -114,8 +114,12 @@ class DynamicCollator:
         return [key for key in keys if key not in masks]
 
     def _check_options(self, keys: list[str]) -> None:
-        options = {"regime": self._regimes, "pad_values": self._pad_values}
-        for name, option in (options | {"masks": self._mask_names}).items():
+        named: dict[str, Iterable[str]] = {
+            "regime": self._regimes,
+            "pad_values": self._pad_values,
+            "masks": self._mask_names,
+        }
+        for name, option in named.items():
             for key in option:
                 if key not in keys:
                     raise ValueError(f"{name} names {key!r}, but the sequence keys are {keys}")

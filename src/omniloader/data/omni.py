@@ -122,7 +122,7 @@ class OmniLoader(Dataset[dict[str, Any]]):
         lengths = sequence_lengths(
             _Lengths(self, keys), _as_fields, num_workers=num_workers, cache=cache
         )
-        return list(lengths.tolist())
+        return lengths.tolist()
 
     def _read(self, index: int) -> tuple[dict[str, Any], str]:
         """Return a source's sample, with `None` for the keys that its schema leaves out."""

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from typing_extensions import override
 
 from omniloader._checks import Array, one_of, whole_number_or_none
-from omniloader.sampling._planning.plan import Plan, batch_costs, widened
+from omniloader.sampling._planning.plan import Plan, batch_costs, field_sum, widened
 from omniloader.sampling._planning.splitting import split_costliest
 from omniloader.sampling._source import fixed_members
 from omniloader.sampling.planned import PlannedBatchSampler
@@ -40,7 +40,7 @@ class LimitedBatchSampler(PlannedBatchSampler):
         self._oversize = one_of("oversize", oversize, ("error", "skip", "alone"))
         self._padded = self._room_taken()
         over = widened(self._padded) > self._limits
-        self._too_long = over if over.ndim == 1 else over.any(axis=1)
+        self._too_long: Array = field_sum(over) > 0
         members = fixed_members(self.sampler)
         found = self._find_oversize(np.arange(len(over)) if members is None else members)
         if found and oversize == "skip":
@@ -134,4 +134,4 @@ def _as_limits(max_tokens: float | Sequence[float], lengths: Array) -> Array:
 def _has_repeats(indices: Array, size: int) -> bool:
     seen = np.zeros(size, bool)
     seen[indices] = True
-    return np.count_nonzero(seen) < len(indices)
+    return int(seen.sum()) < len(indices)

@@ -103,9 +103,9 @@ def draw(source: Source, seed: int, epoch: int, torch_seed: int | None, whole: b
     """Return the stream's indices for `epoch`, and leave the stream at the epoch it had."""
     stream = source._stream
     if _reads_strategy(source, whole):
-        return np.asarray(stream.strategy._indices(epoch))
+        return stream.strategy._indices(epoch)
     if type(stream).__iter__ is _ArrayStream.__iter__:
-        return np.asarray(stream._indices(epoch))
+        return stream._indices(epoch)
     if isinstance(stream, np.ndarray):
         return stream
     before = assigned_epoch(source)

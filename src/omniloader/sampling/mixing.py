@@ -62,8 +62,7 @@ class MixingStrategy(ABC):
 
     def epoch_indices(self, epoch: int) -> list[int]:
         """Return the epoch's indices into the concatenated datasets."""
-        indices: list[int] = self._indices(epoch).tolist()
-        return indices
+        return self._indices(epoch).tolist()
 
     def __len__(self) -> int:
         return sum(self._counts(0))

@@ -17,8 +17,7 @@ def capacities(padded: Array, limits: Array, most: int) -> Array:
     count += (count + 1) * padded <= limits
     count -= count * padded > limits
     count = count if count.ndim == 1 else count.min(axis=1)
-    fitting: Array = np.clip(count, 1, most).astype(np.int64)
-    return fitting
+    return np.clip(count, 1, most).astype(np.int64)
 
 
 def cut_budgets(

@@ -62,7 +62,7 @@ def even_offsets(total: int, size: int | None) -> Array:
 def ranges(starts: Array, sizes: Array) -> Array:
     """Return `arange(start, start + size)` for each pair, end to end."""
     offsets = offsets_of(sizes)
-    flat: Array = np.repeat(starts - offsets[:-1], sizes)
+    flat = np.repeat(starts - offsets[:-1], sizes)
     flat += np.arange(offsets[-1])
     return flat
 
@@ -102,7 +102,7 @@ def padded_lengths(lengths: Array, regimes: Sequence[Regime]) -> Array:
         columns = zip(lengths.T, regimes, strict=True)
         return np.column_stack([padded_lengths(column, [regime]) for column, regime in columns])
     values, inverse = np.unique(lengths, return_inverse=True)
-    padded: Array = np.array([regimes[0].padded_length(value) for value in values.tolist()])
+    padded = np.array([regimes[0].padded_length(value) for value in values.tolist()])
     if (np.diff(padded) < 0).any():
         raise ValueError(f"{regimes[0]!r} pads a longer sample to a shorter length")
     return padded[inverse]

@@ -53,8 +53,7 @@ def _best_before(cost: Array, ends: Array, width: Array, low: int, high: int) ->
         before = np.arange(low, high + 1)
         options = cost[low : high + 1] + before * width[:, None]
         options[before > ends[:, None]] = np.inf
-        best: Array = low + options.argmin(axis=1)
-        return best
+        return low + options.argmin(axis=1)
     # The answer never falls as `ends` rises, so the middle one bounds both halves.
     half = len(ends) // 2
     pivot = _best_before(cost, ends[half : half + 1], width[half : half + 1], low, high)

@@ -53,5 +53,4 @@ def balanced(order: Array, costs: Array, grid: int, seed: int | None) -> Array:
 def rank_slots(count: int, grid: int, width: int, rank: int) -> Array:
     """Return the places, among `count` batches, of a rank's `width` batches in each step."""
     slots = (np.arange(0, count, grid)[:, None] + rank * width + np.arange(width)).ravel()
-    inside: Array = slots[slots < count]
-    return inside
+    return slots[slots < count]

@@ -1,0 +1,7 @@
+"""What padding costs, and which settings to choose."""
+
+from omniloader.report.padding import PaddingReport, padding_report
+from omniloader.report.reading import read_lengths
+from omniloader.report.tuning import Trial, TuneResult, tune
+
+__all__ = ["PaddingReport", "Trial", "TuneResult", "padding_report", "read_lengths", "tune"]

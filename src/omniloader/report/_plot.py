@@ -1,0 +1,81 @@
+"""The tuner's picture. Importing it needs matplotlib."""
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from omniloader._checks import Array
+from omniloader.report.tuning import Trial, TuneResult, _build
+
+_DATA, _PADDING, _BUDGET, _PACKING = "#2f6f9f", "#f2c9a0", "#3f9b6d", "#8a5fa8"
+_BATCHES_SHOWN = 10
+
+
+def draw(result: TuneResult, lengths: Array, seed: int) -> Figure:
+    """Draw the lengths, waste against repeats, and some batches before and after."""
+    figure = Figure(figsize=(11, 7), layout="constrained")
+    (spread, trade), (before, after) = figure.subplots(2, 2)
+    after.sharex(before)
+    _draw_lengths(spread, lengths)
+    _draw_trade(trade, result)
+    for axes, trial, title in (
+        (before, result.trials[0], "Before"),
+        (after, result.recommended, "After"),
+    ):
+        axes.set_title(f"{title}: {trial.name} ({trial.waste:.1%} padding)")
+        _draw_batches(axes, trial, lengths, seed)
+    after.legend(loc="lower right", frameon=False)
+    for axes in figure.axes:
+        axes.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
+def _draw_lengths(axes: Axes, lengths: Array) -> None:
+    edges = np.histogram_bin_edges(lengths, 60)
+    if lengths.dtype.kind != "f":  # bins that hold unequal numbers of integers would look jagged
+        step = np.ceil(edges[1] - edges[0])
+        edges = np.arange(lengths.min() - 0.5, lengths.max() + step, step)
+    axes.hist(lengths, edges.tolist(), color=_DATA)
+    axes.set(title=f"Lengths of {len(lengths):,} samples", xlabel="length", ylabel="samples")
+
+
+def _draw_trade(axes: Axes, result: TuneResult) -> None:
+    for label, kinds, color in (
+        ("bucketing (bucket_multiplier)", ("random", "bucket"), _DATA),
+        ("token budgets", ("budget",), _BUDGET),
+        ("packing", ("packing",), _PACKING),
+    ):
+        points = [(t.repeat_rate, t.waste) for t in result.trials if t.kind in kinds]
+        if points:
+            axes.plot(*zip(*points, strict=True), "o-", color=color, label=label)
+    for trial in result.trials:
+        if trial.kind in ("random", "bucket"):
+            text = "random" if trial.kind == "random" else trial.options["bucket_multiplier"]
+            point = (trial.repeat_rate, trial.waste)
+            axes.annotate(str(text), point, (5, 5), textcoords="offset points", fontsize=8)
+    best = result.recommended
+    axes.plot(best.repeat_rate, best.waste, "o", ms=14, mfc="none", mec="k", label="recommended")
+    if all(trial.repeat_rate for trial in result.trials):
+        axes.set_xscale("log")
+    axes.xaxis.set_major_formatter(lambda share, _: f"{share * 100:g}%")
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.set(title="Waste against randomness", xlabel="batch-mates that meet again", ylabel="waste")
+    axes.legend(frameon=False)
+
+
+def _draw_batches(axes: Axes, trial: Trial, lengths: Array, seed: int) -> None:
+    batches = iter(_build(trial.kind, trial.options, lengths, seed))
+    for row, batch in zip(range(_BATCHES_SHOWN), batches, strict=False):
+        own = np.sort(lengths[batch])[::-1]
+        edges = row + 0.6 + 0.8 * np.linspace(0, 1, len(own) + 1)
+        for values, color, name in (
+            (np.full(len(own), own[0]), _PADDING, "padding"),
+            (own, _DATA, "data"),
+        ):
+            label = None if row else name
+            axes.stairs(
+                values, edges, orientation="horizontal", fill=True, color=color, label=label
+            )
+    axes.set(xlabel="length", ylabel="the epoch's first batches", yticks=[])
+    axes.invert_yaxis()
