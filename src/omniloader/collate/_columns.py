@@ -1,7 +1,6 @@
 """One key's values across a batch: gathering, stacking and padding them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
@@ -22,17 +21,16 @@ def columns_of(samples: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
     if not len(samples):
         raise ValueError("cannot collate an empty batch")
     keys: dict[str, Any] = {}
-    for i, sample in enumerate(samples):
+    for sample in samples:
         if type(sample) is not dict and not isinstance(sample, Mapping):
-            raise TypeError(f"sample {i} must be a dict, got a {type(sample).__name__}")
-        keys.update(sample)
+            raise TypeError(f"samples must be dicts, got a {type(sample).__name__}")
+        keys |= sample
     return {key: [sample.get(key) for sample in samples] for key in keys}
 
 
 def exemplar(values: list[Any]) -> Any:
     """Return the first value that tells what kind they all are."""
-    present = [value for value in values[:1] if _tells(value)] or filter(_tells, values)
-    return next(iter(present), values[0])
+    return next(filter(_tells, values), values[0])
 
 
 def _tells(value: Any) -> bool:
@@ -40,6 +38,8 @@ def _tells(value: Any) -> bool:
 
 
 def is_sequence(values: list[Any]) -> bool:
+    if isinstance(values[0], Tensor):
+        return values[0].ndim > 0
     first = exemplar(values)
     return is_numeric(first) and has_axis(first)
 
@@ -51,7 +51,6 @@ def require_all(key: str, values: list[Any]) -> None:
 
 
 def stack(key: str, values: list[Any], dtype: torch.dtype | None = None) -> Tensor:
-    require_all(key, values)
     tensors = _tensors(key, values, dtype)
     for i, tensor in enumerate(tensors):
         if tensor.shape != tensors[0].shape:
@@ -76,73 +75,78 @@ def stack_or_list(key: str, values: list[Any], may_lack: bool) -> Any:
     return stack(key, values) if hasattr(first, "dtype") else to_tensor(values, repr(key))
 
 
-@dataclass(frozen=True)
 class Ragged:
     """Sequences that agree in all but length: as one tensor if they are small, else apart."""
 
-    key: str
-    pieces: list[Tensor]
-    lengths: Array
+    def __init__(self, key: str, pieces: list[Tensor], lengths: list[int]) -> None:
+        self.key, self.pieces, self.dtype = key, pieces, pieces[0].dtype
+        self.lengths, self.longest = np.fromiter(lengths, np.int64, len(lengths)), max(lengths)
 
     @classmethod
     def of(cls, key: str, values: list[Any], dtype: torch.dtype | None = None) -> "Ragged":
-        if set(map(type, values)) == {list} and _starts_with_number(exemplar(values)):
+        if (
+            type(values[0]) is list
+            and set(map(type, values)) == {list}
+            and _starts_with_number(exemplar(values))
+        ):
             flat: list[Any] = []
             for value in values:
                 flat += value
             try:
                 joined = to_tensor(flat, repr(key), dtype)
-                return cls(key, [joined], np.array([len(value) for value in values]))
+                return cls(key, [joined], list(map(len, values)))
             except ValueError:
                 pass  # converting them one by one names the sample
-        require_all(key, values)
         tensors = _tensors(key, values, dtype)
-        shapes = [tensor.shape for tensor in tensors]
-        if set(map(len, shapes)) != {1}:
+        sizes = lengths = list(map(Tensor.numel, tensors))
+        if set(map(Tensor.dim, tensors)) != {1}:
             tensors = _with_one_step_shape(key, tensors)
-        lengths = np.array([shape[0] for shape in shapes])
-        if not lengths.all():  # an empty list has no dtype of its own to contribute
-            like = tensors[int(lengths.argmax())]
-            if not lengths.any() and dtype is None and not is_array(values[0]):
+            lengths = [tensor.shape[0] for tensor in tensors]
+        if 0 in lengths:  # an empty list has no dtype of its own to contribute
+            like = tensors[lengths.index(max(lengths))]
+            if not any(lengths) and dtype is None and not is_array(values[0]):
                 like = like.long()
             tensors = [tensor if len(tensor) else like[:0] for tensor in tensors]
-        if sum(shape.numel() for shape in shapes) <= _SMALL_ROW * len(tensors):
-            return cls(key, [torch.cat(tensors)], lengths)
-        common = reduce(torch.promote_types, {tensor.dtype for tensor in tensors})
-        return cls(key, [tensor.to(common) for tensor in tensors], lengths)
+        if sum(sizes) <= _SMALL_ROW * len(sizes):
+            tensors = [torch.cat(tensors)]
+        elif len(dtypes := {tensor.dtype for tensor in tensors}) > 1:
+            tensors = [tensor.to(reduce(torch.promote_types, dtypes)) for tensor in tensors]
+        return cls(key, tensors, lengths)
 
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.pieces[0].dtype
+    def to(self, dtype: torch.dtype) -> "Ragged":
+        return Ragged(self.key, [piece.to(dtype) for piece in self.pieces], self.lengths.tolist())
 
     def joined(self) -> Tensor:
         return torch.cat(self.pieces)
 
     def mask(self, width: int, left: bool = False) -> Array:
         """Return where, in rows of `width`, the samples' own steps are."""
-        steps = np.arange(width, dtype=np.int32)
-        return (steps[::-1] if left else steps) < self.lengths.astype(np.int32)[:, None]
+        # Each row is a window on one run of true and false, which beats comparing every cell.
+        run = np.arange(2 * width) >= width if left else np.arange(2 * width) < width
+        windows = np.ndarray((width + 1, width), bool, run, strides=(1, 1))
+        lengths = self.lengths if self.longest <= width else np.minimum(self.lengths, width)
+        return windows[lengths if left else width - lengths]
 
     def padded(self, mask: Array, fill: float, left: bool = False) -> Tensor:
         """Return a new tensor: the samples where `mask` is, cropped to it, and `fill` around."""
         first, width = self.pieces[0], mask.shape[1]
         check_fill(self.key, fill, first.dtype)
-        batch = first.new_empty((*mask.shape, *first.shape[1:]))
+        shape = (*mask.shape, *first.shape[1:])
         plain = first.dtype in _NUMPY_DTYPES and first.is_cpu and not first.requires_grad
-        if len(self.pieces) == 1 and plain and self.lengths.max() <= width:
-            cells = batch.numpy()
+        if len(self.pieces) == 1 and plain and self.longest <= width:
+            steps = first.numpy()
+            cells = np.empty(shape, steps.dtype)
             cells.fill(fill)
-            cells[mask] = first.numpy()
-            return batch
+            cells[mask] = steps
+            return torch.from_numpy(cells)
         lengths = self.lengths.tolist()
         pieces = first.split(lengths) if len(self.pieces) == 1 else self.pieces
-        for row, (piece, length) in enumerate(zip(pieces, lengths, strict=True)):
-            gap = max(width - length, 0)
-            start = gap if left else 0
-            batch[row, start : start + length] = piece if length <= width else piece[:width]
-            if gap:
-                batch[row, slice(gap) if left else slice(length, None)] = fill
-        return batch
+        blank = first.new_full((max(width - min(lengths), 0), *shape[2:]), fill)
+        parts = []
+        for piece, length in zip(pieces, lengths, strict=True):
+            row = [piece[:width]] if length >= width else [piece, blank[: width - length]]
+            parts += row[::-1] if left else row
+        return torch.cat(parts).view(shape)
 
 
 def check_fill(key: str, fill: float, dtype: torch.dtype) -> None:
@@ -160,6 +164,7 @@ def _starts_with_number(value: list[Any]) -> bool:
 def _tensors(key: str, values: list[Any], dtype: torch.dtype | None) -> list[Tensor]:
     if dtype is None and set(map(type, values)) == {Tensor}:
         return values
+    require_all(key, values)
     return [to_tensor(value, f"{key!r} in sample {i}", dtype) for i, value in enumerate(values)]
 
 

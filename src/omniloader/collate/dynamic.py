@@ -140,8 +140,8 @@ class DynamicCollator:
                 )
         fill = self._fill(key, rows.dtype)
         if fill == IGNORE_INDEX and not rows.dtype.is_signed and spec is None:
-            rows = Ragged(key, [piece.long() for piece in rows.pieces], rows.lengths)
-        own = rows.mask(self._width(key, int(rows.lengths.max())), self._left)
+            rows = rows.to(torch.int64)
+        own = rows.mask(self._width(key, rows.longest), self._left)
         padded = {key: rows.padded(own, fill, self._left)}
         mask = own
         for name, flags in supplied.items():
@@ -175,7 +175,7 @@ class DynamicCollator:
 
     def _width(self, key: str, longest: int) -> int:
         regime = self._regimes.get(key, self._regime)
-        if regime == FixedLength() and key in self._specs:
+        if key in self._specs and regime == FixedLength():
             regime = FixedLength(self._specs[key].time_dim)
         try:
             width = regime.padded_length(longest)
@@ -218,6 +218,6 @@ def pad_collate(samples: Sequence[tuple[Any, int]]) -> tuple[Tensor, Tensor, Ten
     """
     columns = columns_of([{"sequence": sequence, "label": label} for sequence, label in samples])
     rows = Ragged.of("sequence", columns["sequence"])
-    mask = rows.mask(int(rows.lengths.max()))
+    mask = rows.mask(rows.longest)
     labels = stack_or_list("label", columns["label"], may_lack=False)
     return rows.padded(mask, 0), torch.from_numpy(rows.lengths), torch.from_numpy(mask), labels

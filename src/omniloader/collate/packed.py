@@ -82,9 +82,9 @@ class PackedCollator:
         if "attention_mask" in columns and not per_token("attention_mask").joined().all():
             raise ValueError("a sample's attention_mask holds zeros; pack samples without padding")
         batch: dict[str, Any] = {self._key: _row(tokens, width, self._pad_value)}
-        labels = (per_token("labels") if "labels" in columns else tokens).joined()
-        labels = labels if labels.is_floating_point() else labels.long()
-        batch["labels"] = _row(Ragged("labels", [labels], tokens.lengths), width, IGNORE_INDEX)
+        labels = per_token("labels") if "labels" in columns else tokens
+        labels = labels if labels.dtype.is_floating_point else labels.to(torch.int64)
+        batch["labels"] = _row(labels, width, IGNORE_INDEX)
         batch["labels"][0, boundaries[:-1]] = IGNORE_INDEX  # the sample before must not predict it
         for key, values in list(columns.items()):
             if is_sequence(values):

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from typing_extensions import override
 
 from omniloader._checks import Array, one_of, whole_number_or_none
-from omniloader.sampling._planning.plan import Plan, batch_costs, field_sum, widened
+from omniloader.sampling._planning.plan import batch_costs, field_sum, widened
 from omniloader.sampling._planning.splitting import split_costliest
 from omniloader.sampling._source import fixed_members
 from omniloader.sampling.planned import PlannedBatchSampler
@@ -63,24 +63,23 @@ class LimitedBatchSampler(PlannedBatchSampler):
         return self._cut_pools(lengths, self._pool_size)
 
     @override
-    def _plan(self, indices: Array, epoch: int) -> Plan:
+    def _select(self, indices: Array) -> Array:
         if self._oversize != "alone" and self._find_oversize(indices):
             indices = indices[~self._too_long[indices]]
         if self._num_batches and self._num_batches > len(indices):
             raise ValueError(
                 f"num_batches={self._num_batches}, but the epoch has only {len(indices)} samples"
             )
-        return super()._plan(indices, epoch)
+        return indices
 
     @override
-    def _cut(self, indices: Array) -> tuple[Array, Array]:
-        padded = widened(self._padded[indices])
+    def _cut(self, indices: Array, lengths: Array) -> tuple[Array, Array]:
         if self._pool_size is None and _has_repeats(indices, len(self.lengths)):
             # In one pool, the copies of an index would sort into the same batch.
-            pool_size = int(_POOL_BATCHES * max(1, self._typical_batch_size(padded)))
-            order, offsets = self._cut_pools(padded, pool_size)
+            pool_size = int(_POOL_BATCHES * max(1, self._typical_batch_size(lengths)))
+            order, offsets = self._cut_pools(lengths, pool_size)
         else:
-            order, offsets = self.cut(padded)
+            order, offsets = self.cut(lengths)
         if self._num_batches is None:
             return order, offsets
         extra = self._num_batches - (len(offsets) - 1)
@@ -89,9 +88,9 @@ class LimitedBatchSampler(PlannedBatchSampler):
                 f"num_batches={self._num_batches}, but this epoch needs {len(offsets) - 1} "
                 "batches; raise num_batches or max_tokens"
             )
-        padded = padded[order]
-        costs = batch_costs(padded, offsets, self._packed)
-        return order, split_costliest(padded, offsets, costs, extra, self._packed)[0]
+        lengths = lengths[order]
+        costs = batch_costs(lengths, offsets, self._packed)
+        return order, split_costliest(lengths, offsets, costs, extra, self._packed)[0]
 
     def _find_oversize(self, indices: ArrayLike) -> int:
         """Return how many of `indices` do not fit, or refuse the first of them."""

@@ -8,7 +8,6 @@ from typing_extensions import override
 
 from omniloader._checks import Array, one_of, whole_number, whole_number_or_none
 from omniloader.sampling._planning.buckets import cut_buckets
-from omniloader.sampling._planning.plan import Plan
 from omniloader.sampling.planned import PlannedBatchSampler
 from omniloader.sampling.streams import SizedSampler
 
@@ -65,9 +64,9 @@ class LengthBucketBatchSampler(PlannedBatchSampler):
         return cut_buckets(lengths, self._full_size, self._multiplier, self._remainder == "spread")
 
     @override
-    def _plan(self, indices: Array, epoch: int) -> Plan:
+    def _select(self, indices: Array) -> Array:
         dropped = len(indices) % self._full_size if self._drop_last else 0
-        return super()._plan(indices[: len(indices) - dropped], epoch)
+        return indices[: len(indices) - dropped]
 
     @override
     def _batch_order(self, offsets: Array, epoch: int) -> Array:

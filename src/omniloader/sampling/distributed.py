@@ -127,8 +127,8 @@ class DistributedBatchSampler(PlannedBatchSampler):
 
     @override
     def _plan(self, indices: Array, epoch: int) -> Plan:
-        plan = self.batch_sampler._plan(indices, epoch)
-        lengths = widened(self._padded[plan.indices])
+        plan, lengths, order = self.batch_sampler._arrange(indices, epoch)
+        lengths = lengths[order]  # within pools, and so much quicker than by dataset index
         seed = epoch_seed(self.seed, epoch, "tail")
         plan, costs = whole_steps(plan, lengths, self._packed, self.grid_size, self._tail, seed)
         if not self._balance:

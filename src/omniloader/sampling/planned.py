@@ -249,14 +249,24 @@ class PlannedBatchSampler(Sampler[list[int]], ABC):
         return {"class": type(self).__name__, "shuffle": self.shuffle, "seed": self.seed}
 
     def _plan(self, indices: Array, epoch: int) -> Plan:
-        if not len(indices):
-            return Plan(indices, np.arange(1), np.arange(0))
-        order, offsets = map(np.asarray, self._cut(indices))
-        _check_cut(order, offsets, len(indices))
-        return Plan(indices[order], offsets.astype(np.int64), self._batch_order(offsets, epoch))
+        return self._arrange(indices, epoch)[0]
 
-    def _cut(self, indices: Array) -> tuple[ArrayLike, ArrayLike]:
-        return self.cut(widened(self.lengths[indices]))
+    def _arrange(self, indices: Array, epoch: int) -> tuple[Plan, Array, Array]:
+        """Return the plan, and the lengths in stream order with the order that it puts them in."""
+        indices = self._select(indices)
+        lengths = widened(self._padded[indices])
+        order, offsets = np.arange(0), np.arange(1)
+        if len(indices):
+            order, offsets = map(np.asarray, self._cut(indices, lengths))
+            _check_cut(order, offsets, len(indices))
+        plan = Plan(indices[order], offsets.astype(np.int64), self._batch_order(offsets, epoch))
+        return plan, lengths, order
+
+    def _select(self, indices: Array) -> Array:
+        return indices
+
+    def _cut(self, indices: Array, lengths: Array) -> tuple[ArrayLike, ArrayLike]:
+        return self.cut(lengths)
 
     def _batch_order(self, offsets: Array, epoch: int) -> Array:
         count = len(offsets) - 1

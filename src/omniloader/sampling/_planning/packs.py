@@ -8,6 +8,8 @@ distinct lengths, hardly with the number of samples.
 import heapq
 from bisect import bisect_left
 from collections import Counter
+from collections.abc import Sequence
+from functools import lru_cache
 from itertools import chain, pairwise
 from operator import neg
 from typing import Any, TypeAlias
@@ -45,10 +47,14 @@ def cut_packs(lengths: Array, capacity: float, pool_size: int | None) -> tuple[A
 
 def pack_histogram(values: list[Any], counts: list[int], capacity: float) -> Patterns:
     """Return the best of best-fit decreasing and, for whole lengths, two ways of exact filling."""
-    best = best_fit(values, counts, capacity)
     if not 1 <= capacity <= _LARGEST_EXACT or any(value % 1 for value in values):
-        return best
-    values, capacity = [int(value) for value in values], int(capacity)
+        return best_fit(values, counts, capacity)
+    return _pack_whole(tuple(map(int, values)), tuple(counts), int(capacity))
+
+
+@lru_cache(maxsize=1)  # a whole-epoch pool has the same histogram in every epoch
+def _pack_whole(values: tuple[int, ...], counts: tuple[int, ...], capacity: int) -> Patterns:
+    best = best_fit(values, counts, capacity)
     total = sum(min(value, capacity) * count for value, count in zip(values, counts, strict=True))
     work = min(_WORK_A_SAMPLE * sum(counts), _MOST_WORK)
     # Long samples first saves the short ones for the gaps that only they can fill. Plentiful ones
@@ -61,7 +67,7 @@ def pack_histogram(values: list[Any], counts: list[int], capacity: float) -> Pat
     return best
 
 
-def best_fit(values: list[Any], counts: list[int], capacity: float) -> Patterns:
+def best_fit(values: Sequence[Any], counts: Sequence[int], capacity: float) -> Patterns:
     """Put each length, longest first, into the fullest pack that has room for it."""
     # Groups of like packs: (used, pattern, repeats). Those too full for the current length wait
     # in a heap. Each one that it releases is fuller than all with room, so those form a stack.
@@ -85,7 +91,7 @@ def best_fit(values: list[Any], counts: list[int], capacity: float) -> Patterns:
 
 
 def exact_fill(
-    values: list[int], counts: list[int], capacity: int, work: int, plentiful_first: bool
+    values: Sequence[int], counts: Sequence[int], capacity: int, work: int, plentiful_first: bool
 ) -> tuple[Patterns, list[int]]:
     """Fill packs to the brim until `work` is spent. Return them, and the counts left over."""
     patterns: Patterns = []
