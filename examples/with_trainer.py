@@ -1,0 +1,60 @@
+"""Fine-tune a pretrained language model on packed samples, with the transformers Trainer.
+
+It downloads the model by name, and trains on the docstrings of Python's `os` module.
+
+    python examples/with_trainer.py
+"""
+
+import argparse
+import inspect
+import os
+import tempfile
+
+from datasets import Dataset
+from transformers import AutoModelForCausalLM, AutoTokenizer, TrainingArguments
+
+from omniloader import PackedCollator, PackingBatchSampler, ShuffledSampler, sequence_lengths
+from omniloader.integrations.transformers import BatchSamplerTrainer
+
+CAPACITY = 128
+
+
+def packs(dataset):
+    lengths = sequence_lengths(dataset, "input_ids")
+    return PackingBatchSampler(ShuffledSampler(len(dataset)), lengths, CAPACITY)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="distilbert/distilgpt2")
+    parser.add_argument("--steps", type=int, default=20)
+    args = parser.parse_args()
+
+    texts = {inspect.getdoc(member) for _, member in inspect.getmembers(os, inspect.isroutine)}
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    tokens = tokenizer(sorted(filter(None, texts)), truncation=True, max_length=CAPACITY)
+    data = Dataset.from_dict({"input_ids": tokens["input_ids"]}).train_test_split(0.1, seed=0)
+
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = BatchSamplerTrainer(
+            model=AutoModelForCausalLM.from_pretrained(args.model),
+            args=TrainingArguments(
+                folder,
+                max_steps=args.steps,
+                save_strategy="no",
+                prediction_loss_only=True,
+                dataloader_pin_memory=False,
+            ),
+            data_collator=PackedCollator(),
+            train_dataset=data["train"],
+            eval_dataset=data["test"],
+            train_batch_sampler=packs(data["train"]),
+            eval_batch_sampler=packs,
+        )
+        before = trainer.evaluate()["eval_loss"]
+        trainer.train()
+        print(f"held-out loss: {before:.2f} before, {trainer.evaluate()['eval_loss']:.2f} after")
+
+
+if __name__ == "__main__":
+    main()
