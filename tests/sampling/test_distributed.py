@@ -1,0 +1,215 @@
+"""Ranks simulated in one process, and (when this file is run by torchrun) real ones."""
+
+from itertools import permutations
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.data import DistributedSampler, RandomSampler
+
+from omniloader import (
+    DistributedBatchSampler,
+    LengthBucketBatchSampler,
+    OmniSampler,
+    ProportionalStrategy,
+    ShuffledSampler,
+    TokenBudgetBatchSampler,
+)
+from tests.helpers import (
+    SAMPLERS,
+    at_epoch,
+    chunks,
+    drawn,
+    flat,
+    padded_size,
+    python,
+    some_lengths,
+    streams,
+)
+
+LENGTHS = some_lengths(60)
+inner_samplers = st.sampled_from([SAMPLERS[name] for name in ("bucket", "budget", "packing")])
+tails = st.sampled_from(["split", "drop", "uneven"])
+
+
+def bucketed(size=60, batch_size=4, **options):
+    return LengthBucketBatchSampler(ShuffledSampler(size), LENGTHS, batch_size, **options)
+
+
+def world(inner, size, **options):
+    return [DistributedBatchSampler(inner, size, rank, **options) for rank in range(size)]
+
+
+def steps_of(ranks, per_step):
+    """Each step's batches, rank after rank."""
+    shares = [chunks(list(rank), per_step) for rank in ranks]
+    return [
+        flat(share[step] for share in shares if step < len(share)) for step in range(len(shares[0]))
+    ]
+
+
+@given(inner_samplers, streams, st.integers(24, 60), tails, st.booleans())
+def test_steps_are_the_same_on_every_world_size(build, stream, size, tail, balance):
+    def ranks(count):
+        return world(build(stream(size), LENGTHS), count, grid_size=6, tail=tail, balance=balance)
+
+    expected = steps_of(ranks(1), 6)
+    for count in (2, 3, 6):
+        assert steps_of(ranks(count), 6 // count) == expected
+        assert [len(rank) for rank in ranks(count)] == [len(list(rank)) for rank in ranks(count)]
+        assert tail == "uneven" or len(set(map(len, ranks(count)))) == 1
+        totals = [LENGTHS[flat(step)].sum() for step in expected]
+        assert ranks(count)[-1].step_totals(LENGTHS).tolist() == totals
+    original = list(build(stream(size), LENGTHS))
+    if tail == "drop":
+        assert len(expected) == len(original) // 6
+        assert all(batch in original for batch in flat(expected))
+    else:
+        assert sorted(flat(flat(expected))) == sorted(drawn(stream(size), LENGTHS))
+        assert all(any(set(piece) <= set(batch) for batch in original) for piece in flat(expected))
+    if not balance and tail != "drop":
+        assert flat(flat(expected)) == flat(original)
+
+
+@given(st.integers(12, 60), st.sampled_from([1, 2, 3, 6]), tails)
+def test_concatenating_gives_one_global_batch(size, count, tail):
+    inner = bucketed(size, 2, drop_last=True)
+    ranks = world(inner, count, grid_size=6, tail=tail, concatenate=True)
+    expected = steps_of(world(inner, 1, grid_size=6, tail=tail), 6)
+    steps = steps_of(ranks, 1)
+    assert list(map(flat, steps)) == list(map(flat, expected))
+    assert tail != "drop" or {len(batch) for batch in flat(steps)} == {12 // count}
+
+
+@given(st.lists(st.integers(1, 20), min_size=12, max_size=12), st.sampled_from([2, 3]))
+def test_balancing_is_the_brute_force_best_grouping(lengths, count):
+    def waiting(steps):
+        return sum(max(padded_size([batch], lengths) for batch in step) for step in steps)
+
+    inner = LengthBucketBatchSampler(range(12), lengths, 2, 1)
+    costs = [padded_size([batch], lengths) for batch in inner]
+    least = min(sum(map(max, chunks(order, count))) for order in permutations(costs))
+    assert waiting(steps_of(world(inner, count), 1)) == least
+
+
+def test_steps_are_shuffled_only_if_the_batches_were():
+    def costs(shuffle):
+        inner = LengthBucketBatchSampler(range(60), range(60), 2, shuffle=shuffle)
+        return [max(batch) for batch in DistributedBatchSampler(inner, 2, 0)]
+
+    assert costs(False) == sorted(costs(True)) != costs(True)
+
+
+def test_splitting_relieves_the_costliest_batch():
+    inner = LengthBucketBatchSampler(range(12), [1] * 11 + [100], 4)
+    assert [11] in flat(world(inner, 4))
+
+
+def test_dropping_starves_no_batch():
+    sampler = DistributedBatchSampler(
+        LengthBucketBatchSampler(range(14), range(14), 3), 1, 0, grid_size=4, tail="drop"
+    )
+    assert {i for epoch in range(10) for i in flat(at_epoch(sampler, epoch))} == set(range(14))
+
+
+def test_ranks_agree_on_the_count_of_a_budget():
+    inner = TokenBudgetBatchSampler(range(6), [8, 1, 8, 1, 8, 1], 8)
+    assert [len(list(rank)) for rank in world(inner, 2)] == [2, 2]
+
+
+@pytest.mark.parametrize(("batch_size", "tail"), [(1, "uneven"), (2, "uneven"), (2, "split")])
+def test_evaluation_scores_each_sample_once(batch_size, tail):
+    assert sorted(flat(flat(world(bucketed(5, batch_size), 4, tail=tail)))) == list(range(5))
+
+
+def test_step_totals_give_the_mean_over_targets_and_not_over_batches():
+    targets, mean_losses = np.array([1, 3]), np.array([4.0, 0.0])
+    ranks = world(LengthBucketBatchSampler(range(2), targets, 1), 2)
+    parts = [
+        (targets * mean_losses)[next(iter(r))].sum() / r.step_totals(targets)[0] for r in ranks
+    ]
+    assert sum(parts) == 1
+
+
+def test_set_epoch_on_the_wrapped_sampler_arrives():
+    inner = LengthBucketBatchSampler(range(60), LENGTHS, 4)
+    sampler = DistributedBatchSampler(inner, 2, 0)
+    inner.set_epoch(5)
+    assert list(sampler) == at_epoch(sampler, 5) != at_epoch(sampler, 0)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: world(bucketed(), 2, grid_size=3), "multiple of num_replicas=2"),
+        (lambda: world(bucketed(), 2, tail="pad"), "tail"),
+        (lambda: world(world(bucketed(), 2)[0], 2), "only once"),
+        (lambda: world(SAMPLERS["budget"](range(9), LENGTHS), 2, concatenate=True), "budget"),
+        (lambda: world(SAMPLERS["packing"](range(9), LENGTHS), 2, concatenate=True), "budget"),
+        (lambda: world(SAMPLERS["bucket"](DistributedSampler(LENGTHS, 2, 0), LENGTHS), 2), "twice"),
+        (
+            lambda: world(
+                SAMPLERS["bucket"](OmniSampler(ProportionalStrategy([9]), 0, 2, 0), LENGTHS), 2
+            ),
+            "twice",
+        ),
+        (lambda: len(world(bucketed(5, 1), 4)[0]), "only 5 samples"),
+        (lambda: world(bucketed(), 2)[0].step_totals([1, 2]), "each of the 60 samples"),
+    ],
+)
+def test_bad_settings_are_named(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
+def test_a_missing_process_group_is_noticed(monkeypatch):
+    with pytest.raises(RuntimeError, match="init_process_group"):
+        world(bucketed(), 2)[0].verify()
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(ValueError, match="WORLD_SIZE is 2"):
+        DistributedBatchSampler(bucketed())
+
+
+def test_two_real_ranks():
+    assert python(__file__, ranks=2).stdout.count("rank passed") == 2
+
+
+def on_a_real_rank():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("WORLD_SIZE")
+        too_early = DistributedBatchSampler(bucketed())
+    dist.init_process_group("gloo")
+    rank = dist.get_rank()
+    with pytest.raises(RuntimeError, match="before the process group"):
+        list(too_early)
+
+    torch.manual_seed(rank)  # global seeds differ
+    mix = OmniSampler(ProportionalStrategy([40, 20]))
+    assert (mix.rank, len(mix)) == (rank, 30)
+    for stream in (RandomSampler(range(60)), mix):
+        sampler = DistributedBatchSampler(SAMPLERS["budget"](stream, LENGTHS))
+        sampler.verify()
+        assert sampler.restore_order(list(sampler)) == list(range(60))
+        sampler.set_epoch(1)
+        next(iter(sampler))
+        states = [None, None]
+        dist.all_gather_object(states, sampler.state_dict())
+        assert states[0] == states[1]
+
+    for sampler, message in [
+        (DistributedBatchSampler(bucketed(seed=rank)), r"seed: by rank, \[0, 1\]"),
+        (DistributedBatchSampler(SAMPLERS["bucket"](range(60), LENGTHS + rank)), "lengths"),
+        (DistributedBatchSampler(SAMPLERS["bucket"](ShuffledSampler(60, rank), LENGTHS)), "stream"),
+        (DistributedBatchSampler(bucketed(), 2, 0), "no rank"),
+    ]:
+        with pytest.raises(RuntimeError, match=message):
+            sampler.verify()
+    dist.destroy_process_group()
+    print("rank passed")
+
+
+if __name__ == "__main__":
+    on_a_real_rank()
