@@ -1,4 +1,7 @@
+import pytest
 from hypothesis import settings
+
+pytest.register_assert_rewrite("tests.helpers", "tests.integrations.common")
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=100

@@ -71,8 +71,8 @@ def stack_or_list(key: str, values: list[Any], may_lack: bool) -> Any:
         return values
     if may_lack and not all(is_numeric(value) for value in values):
         return values
-    require_all(key, values)
-    return stack(key, values) if hasattr(first, "dtype") else to_tensor(values, repr(key))
+    is_plain = set(map(type, values)) <= {bool, int, float}
+    return to_tensor(values, repr(key)) if is_plain else stack(key, values)
 
 
 class Ragged:

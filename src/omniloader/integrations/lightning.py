@@ -1,11 +1,12 @@
 """omniloader's batch samplers in a Lightning `Trainer`.
 
-Two internals are read, because no public hook has them in time. `fit_loop.epoch_progress` is the
+Two internals are used, because no public hook has them in time. `fit_loop.epoch_progress` is the
 epoch: `set_epoch` arrives after Lightning has taken the length, and `current_epoch` is stale on
-resuming. `fit_loop.epoch_loop.batch_progress` tells a batch in flight from one trained on.
+resuming. `fit_loop.epoch_loop.batch_progress` tells a batch in flight from one trained on, and is
+reset in the one case where Lightning forgets to.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -63,6 +64,15 @@ class LightningLoader(CountingLoader):
         loader = self._loader()
         loader.worker_init_fn = self.worker_init_fn
         yield from self._counted(loader)
+
+    @override
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        fit_loop = self._trainer.fit_loop
+        if state["epoch"] < fit_loop.epoch_progress.current.processed:
+            # Resuming an epoch-end checkpoint under max_steps, Lightning keeps the old epoch's
+            # batch count, and would end the new one after a single batch.
+            fit_loop.epoch_loop.batch_progress.reset_on_run()
 
     @override
     def _consumed(self) -> int:

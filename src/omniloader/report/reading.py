@@ -129,7 +129,7 @@ def _table_lengths(lines: Iterator[str], field: str | None) -> Iterator[float]:
     # Tab-separated manifests hold unpaired quotes, which would swallow the lines after them.
     quoting: Any = csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL
     rows = csv.reader(
-        chain([first], lines),
+        filter(str.strip, chain([first], lines)),
         delimiter=delimiter,
         quoting=quoting,
         skipinitialspace=True,
@@ -144,8 +144,7 @@ def _table_lengths(lines: Iterator[str], field: str | None) -> Iterator[float]:
         yield _number(header[0])  # a single column needs no header
     column, marks = _position(header, field), set[str]()
     for row in rows:
-        # A lone "" is how one column spells a missing value; other empty rows are spacing.
-        if not "".join(row).strip() and (row != [""] or len(header) > 1):
+        if len(row) > 1 and not "".join(row).strip():  # a spreadsheet's empty row
             continue
         if len(row) != len(header):
             raise ValueError(f"the row has {len(row)} columns, but the first has {len(header)}")

@@ -91,7 +91,8 @@ def _check_lightning(fit_loop: Any, start: int, count: int, shards: int) -> None
     batches = fit_loop.epoch_loop.batch_progress
     done = batches.current.processed
     mid_epoch = fit_loop.epoch_loop.restarting and done and not batches.is_last_batch
-    if mid_epoch and done != start:
+    alone = not isinstance(fit_loop.trainer.train_dataloader, dict | list | tuple)  # several cycle
+    if mid_epoch and alone and done != start:
         raise RuntimeError(
             f"Lightning resumes at batch {done} of {count}, but the sampler at batch {start}, "
             f"which loses samples; resume on as many devices as before, and {_USE_PREPARE}"

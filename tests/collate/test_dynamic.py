@@ -1,0 +1,174 @@
+import copy
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from omniloader import (
+    DatasetSchema,
+    DynamicCollator,
+    FixedLength,
+    NativeLength,
+    TensorSpec,
+    TieredLength,
+    unified_collate,
+)
+
+FORMS = {
+    "tensor": lambda value: value,
+    "bfloat16": lambda value: value.bfloat16(),
+    "int16 array": lambda value: value.numpy().astype(np.int16),
+    "reversed array": lambda value: value.flip(0).numpy()[::-1],
+    "list": lambda value: value.tolist(),
+    "float list": lambda value: value.float().tolist(),
+}
+
+
+def collated(samples, **options):
+    batch = DynamicCollator(**options)(samples)
+    return {
+        key: value.tolist() if torch.is_tensor(value) else value for key, value in batch.items()
+    }
+
+
+@given(
+    st.lists(st.integers(0, 9), min_size=1, max_size=5),
+    st.sampled_from([(), (3,), (2, 400)]),
+    st.sampled_from(list(FORMS.values())),
+    st.sampled_from(["left", "right"]),
+    st.sampled_from([NativeLength(), NativeLength(4), FixedLength(5), TieredLength([2, 9])]),
+)
+def test_unpadding_returns_the_samples(lengths, step, form, side, regime):
+    generator = torch.Generator().manual_seed(0)
+    values = [torch.randint(5, (n, *step), generator=generator) for n in lengths]
+    collate = DynamicCollator(regime=regime, side=side, pad_values={"x": -7}, lengths=True)
+    batch = collate([{"x": form(value)} for value in values])
+    width = regime.padded_length(max(lengths))
+    assert batch["x"].shape[:2] == batch["x_mask"].shape == (len(lengths), width)
+    assert (batch["x"][~batch["x_mask"]] == -7).all()
+    for value, row, mask, length in zip(
+        values, batch["x"], batch["x_mask"], batch["x_lengths"], strict=True
+    ):
+        assert row[mask].tolist() == value[:width].tolist()
+        assert length == min(len(value), width)
+        assert mask.tolist() == sorted(mask.tolist(), reverse=side == "right")
+
+
+def test_masks_never_come_from_values():
+    batch = collated([{"x": [7, 8, 2]}, {"x": [9, 2]}], pad_values={"x": 2})
+    assert batch == {"x": [[7, 8, 2], [9, 2, 2]], "x_mask": [[1, 1, 1], [1, 1, 0]]}
+
+
+def test_supplied_masks_are_combined_and_never_masked():
+    samples = [
+        {"input_ids": [1, 2, 3], "attention_mask": [1, 0, 1], "labels": [1, 2, 3]},
+        {"input_ids": [4, 0], "attention_mask": [1, 0], "labels": [4, 5]},
+    ]
+    assert collated(samples, masks={"input_ids": "attention_mask"}) == {
+        "input_ids": [[1, 2, 3], [4, 0, 0]],
+        "attention_mask": [[1, 0, 1], [1, 0, 0]],
+        "labels": [[1, 2, 3], [4, 5, -100]],
+    }
+    assert collated(samples).keys() == {*samples[0], "input_ids_mask", "labels_mask"}
+    assert collated(samples, masks=False).keys() == samples[0].keys()
+    own = [{"x": [1, 2], "x_mask": [True, False]}, {"x": [3], "x_mask": False}, {"x": [4]}]
+    batch = collated(own, lengths=True, side="left")
+    assert (batch["x_mask"], batch["x_lengths"]) == ([[1, 0], [0, 0], [0, 1]], [1, 0, 1])
+
+
+def test_which_fill_wins():
+    def fill(value, **options):
+        return collated([{"labels": value}, {"labels": value[:1]}], **options)["labels"][1][1]
+
+    schema = DatasetSchema(targets=[TensorSpec("labels", time_dim=4, placeholder=-1)])
+    assert fill([1, 2], schema=schema, pad_values={"labels": 9}) == 9
+    assert fill([1, 2], schema=schema) == -1
+    assert fill([1, 2]) == fill(np.array([1, 2], np.uint16)) == -100
+    assert fill([1.0, 2.0]) == 0
+
+
+def test_dtypes_are_kept_or_promoted_but_never_truncated():
+    def dtype(*values):
+        return DynamicCollator()([{"x": value} for value in values])["x"].dtype
+
+    assert dtype([1], []) == dtype([], torch.tensor([1])) == dtype([], []) == torch.int64
+    assert dtype([1, 2], [3, 0.5]) == dtype(torch.ones(5000).int(), torch.ones(2)) == torch.float32
+    assert dtype(np.ones(2), np.ones(1)) == torch.float64
+    assert dtype([True], [False]) == torch.bool
+
+
+def test_scalars_are_stacked_and_the_rest_listed():
+    samples = [
+        {"x": [1], "y": 1, "image": torch.ones(2), "id": "a", "words": ["u"], "ids": [1, 2]},
+        {"x": [2], "y": 2, "image": torch.zeros(2), "words": [], "ids": [3]},
+    ]
+    batch = DynamicCollator(keys=["x"], masks=False)(samples)
+    assert (batch["y"].tolist(), batch["image"].shape) == ([1, 2], (2, 2))
+    assert (batch["id"], batch["words"], batch["ids"]) == (["a", None], [["u"], []], [[1, 2], [3]])
+    assert DynamicCollator()(samples)["words"] == [["u"], []]
+
+
+def test_a_regime_for_each_key():
+    schema = DatasetSchema(
+        [TensorSpec("a", time_dim=6), TensorSpec("b", time_dim=7), TensorSpec("c", time_dim=8)]
+    )
+    collate = DynamicCollator(schema, regime={"a": FixedLength(), "b": NativeLength(4)})
+    batch = collate([{"a": [1], "b": [1], "c": [1]}])
+    assert [batch[key].shape[1] for key in "abc"] == [6, 4, 1]
+
+
+@pytest.mark.parametrize("size", [3, 5000])
+def test_collators_pickle_and_share_no_memory(size):
+    samples = [{"x": torch.ones(size), "x_mask": torch.ones(size).bool(), "y": torch.tensor(1)}]
+    before = copy.deepcopy(samples)
+    collate = pickle.loads(pickle.dumps(DynamicCollator(regime=NativeLength(1))))
+    first, second = collate(samples), collate(samples)
+    for value in second.values():
+        value.zero_()
+    assert all(value.all() for value in first.values())
+    torch.testing.assert_close(samples, before)
+
+
+def test_gradients_pass_through():
+    value = torch.ones(2, requires_grad=True)
+    DynamicCollator()([{"x": value}, {"x": torch.ones(3)}])["x"].sum().backward()
+    assert value.grad.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("samples", "options", "message"),
+    [
+        ([], {}, "empty batch"),
+        (
+            [{"x": torch.ones(2, 3)}, {"x": torch.ones(2, 4)}],
+            {},
+            r"'x' has shape \(2, 4\) in sample 1",
+        ),
+        ([{"x": [[1, 2]]}, {"x": [[1, 2], [3]]}], {}, "'x' in sample 1 .* ragged"),
+        ([{"x": [1]}, {"x": [1, "a"]}], {}, "'x' in sample 1"),
+        ([{"x": [1]}, {"x": 2}], {}, "'x' is a scalar in sample 1"),
+        ([{"x": [1]}, {}], {}, "sample 1 lacks the key 'x'"),
+        ([{"y": 1}, {}], {}, "sample 1 lacks the key 'y'"),
+        ([{"y": 1}, {"y": [1, 2]}], {}, "'y' .*sample 1"),
+        ([{"x": [1]}], {"keys": ["z"]}, "lacks the key 'z'"),
+        ([{"x": [1]}], {"pad_values": {"z": 1}}, "pad_values names 'z'"),
+        ([{"x": [1]}], {"masks": {"z": "m"}}, "masks names 'z'"),
+        ([{"x": [1]}], {"pad_values": {"x": 0.5}}, "cannot hold"),
+        ([{"x": [1], "x_mask": [1, 1]}], {}, "'x_mask' in sample 0"),
+        ([{"x": [1, 2]}], {"regime": TieredLength([1])}, "'x': length 2 is beyond"),
+        ([{"x": [1]}], {"regime": FixedLength()}, "time_dim"),
+        ([{"x": [1]}], {"side": "top"}, "side"),
+        ([{"x": [[1]]}], {"schema": DatasetSchema([TensorSpec("x", 2, time_dim=4)])}, "its spec"),
+    ],
+)
+def test_mismatches_name_the_key_and_the_sample(samples, options, message):
+    with pytest.raises(ValueError, match=message):
+        DynamicCollator(**options)(samples)
+
+
+def test_unified_collate_refuses_unequal_shapes():
+    with pytest.raises(ValueError, match=r"'x' has shape \(3,\) in sample 1"):
+        unified_collate([{"x": torch.ones(2)}, {"x": torch.ones(3)}])

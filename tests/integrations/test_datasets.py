@@ -1,0 +1,53 @@
+import pytest
+from datasets import Dataset, Features, LargeList, List, Value, concatenate_datasets
+
+from omniloader import LengthBucketBatchSampler, sequence_lengths
+from tests.helpers import some_lengths
+
+ROWS = Dataset.from_list(
+    [{"ids": [1] * n, "n": n, "text": "x" * n} for n in some_lengths(300).tolist()]
+)
+VIEWS = {
+    "as stored": lambda d: d,
+    "slice": lambda d: d.select(range(20, 90)),
+    "select": lambda d: d.select([5, 1, 1, 200]),
+    "shuffle": lambda d: d.shuffle(seed=0),
+    "filter": lambda d: d.shuffle(seed=0).filter(lambda row: row["n"] % 2),
+    "nothing": lambda d: d.filter(lambda row: False),
+    "chunks": lambda d: concatenate_datasets([d.select(range(9)), d.shuffle(seed=1)]),
+    "torch": lambda d: d.shuffle(seed=0).with_format("torch"),
+    "large": lambda d: d.cast_column("ids", LargeList(Value("int8"))),
+}
+
+
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+def test_lengths_equal_a_row_loop_without_decoding_a_row(view):
+    dataset = view(ROWS)
+    expected = [len(row["ids"]) for row in dataset]
+    assert sequence_lengths(dataset, "text").tolist() == expected
+    column = dataset["n"]
+    dataset._getitem = None  # any row access now fails
+    assert (
+        sequence_lengths(dataset, "ids").tolist()
+        == sequence_lengths(dataset, "n").tolist()
+        == expected
+    )
+    assert LengthBucketBatchSampler(range(len(expected)), column, 4).lengths.tolist() == expected
+
+
+def test_fixed_size_lists_and_transforms():
+    fixed = Dataset.from_dict({"ids": [[1, 2]] * 3}, Features({"ids": List(Value("int8"), 2)}))
+    assert sequence_lengths(fixed, "ids").tolist() == [2, 2, 2]
+    doubled = fixed.with_transform(lambda rows: {"ids": [ids * 2 for ids in rows["ids"]]})
+    assert sequence_lengths(doubled, "ids").tolist() == [4, 4, 4]
+
+
+def test_missing_values_and_columns_are_errors():
+    holed = Dataset.from_dict({"ids": [[1], None, [2, 3]]})
+    with pytest.raises(ValueError, match=r"lengths\[1\]"):
+        sequence_lengths(holed, "ids")
+    assert sequence_lengths(holed.select([2, 0]), "ids").tolist() == [2, 1]
+    with pytest.raises(ValueError, match="no key 'idz'"):
+        sequence_lengths(holed, "idz")
+    with pytest.raises(ValueError, match="sequence_lengths"):
+        LengthBucketBatchSampler(range(3), ROWS["ids"], 4)

@@ -1,0 +1,74 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.data import BatchSampler
+
+from omniloader import (
+    DistributedBatchSampler,
+    FixedLength,
+    NativeLength,
+    PackingBatchSampler,
+    padding_report,
+)
+from tests.helpers import SAMPLERS, length_lists, partitions, some_lengths
+
+
+@given(length_lists(7), st.integers(1, 4), st.sampled_from([NativeLength(), NativeLength(4)]))
+def test_figures_equal_a_naive_count(lengths, size, regime):
+    def shapes(batches):
+        return [(len(b), regime.padded_length(max(lengths[i] for i in b))) for b in batches]
+
+    def padded(batches):
+        return sum(count * width for count, width in shapes(batches))
+
+    batches = BatchSampler(range(len(lengths)), size, drop_last=False)
+    splits = [
+        s
+        for s in partitions(list(range(len(lengths))))
+        if len(s) == len(batches) and max(map(len, s)) <= size
+    ]
+    report = padding_report(iter(batches), lengths, regime)
+    assert (report.real, report.padded) == pytest.approx((sum(lengths), padded(batches)))
+    assert (report.num_batches, report.num_shapes) == (len(batches), len(set(shapes(batches))))
+    assert report.costliest_size == padded([report.costliest]) == max(padded([b]) for b in batches)
+    if any(lengths):
+        assert report.waste == pytest.approx(1 - sum(lengths) / padded(batches))
+        assert report.least_waste == pytest.approx(1 - sum(lengths) / min(map(padded, splits)))
+
+
+def test_packs_count_as_packs():
+    lengths = [7, 3, 5, 1]
+    packer = PackingBatchSampler(range(4), lengths, 10)
+    for batches in (packer, DistributedBatchSampler(packer)):
+        assert padding_report(batches, lengths).waste == 0
+    assert padding_report(list(packer), lengths, FixedLength(10), packed=True).padded == 20
+    assert padding_report(list(packer), lengths).padded == 24
+
+
+def test_a_fixed_time_dim_crops_and_says_so():
+    report = padding_report([[0, 1]], [2, 10], FixedLength(4))
+    assert (report.real, report.padded, report.cropped, report.least_waste) == (6, 8, 6, 0.25)
+    assert "bucketing changes nothing" in str(report)
+    assert "6 (50.00% of the data)" in str(report)
+
+
+def test_several_fields_sum():
+    report = padding_report([[0, 1]], [[1, 5], [3, 2]], [NativeLength(), NativeLength(8)])
+    assert (report.real, report.padded, report.least_waste) == (11, 22, None)
+
+
+def test_our_samplers_are_measured_without_advancing():
+    lengths = some_lengths(50)
+    sampler = SAMPLERS["bucket"](range(50), lengths)
+    assert padding_report(sampler, lengths) == padding_report(list(sampler), lengths)
+    assert sampler.epoch == 1
+
+
+def test_empty_and_bad_batches():
+    assert "waste      0.00%" in str(padding_report([], []))
+    with pytest.raises(ValueError, match="index -1"):
+        padding_report([[-1]], [1])
+    with pytest.raises(ValueError, match="batch 1 is empty"):
+        padding_report([[0], []], [1])
+    with pytest.raises(TypeError, match="index lists"):
+        padding_report(range(2), [1, 2])

@@ -1,0 +1,48 @@
+import json
+
+import numpy as np
+import pytest
+from matplotlib.image import imread
+
+from omniloader import tune
+from omniloader.cli import main
+from tests.helpers import python, some_lengths
+
+
+@pytest.fixture
+def file(tmp_path):
+    np.savetxt(tmp_path / "lengths.txt", some_lengths(300))
+    return str(tmp_path / "lengths.txt")
+
+
+def test_json_is_the_same_in_another_process(file, capsys):
+    args = ["tune", file, "--batch-size", "8", "--max-tokens", "64", "--ranks", "2", "--json"]
+    assert main(args) == 0
+    printed = capsys.readouterr().out
+    assert python("-m", "omniloader", *args).stdout == printed
+    expected = tune(some_lengths(300), 8, max_tokens=64, ranks=2)
+    assert json.loads(printed)["recommended"]["waste"] == expected.recommended.waste
+
+
+@pytest.mark.parametrize("options", [[], ["--max-tokens", "64"], ["--batch-size", "1"]])
+def test_table_and_plot(file, tmp_path, capsys, options):
+    assert main(["tune", file, "--plot", str(tmp_path / "out.png"), *options]) == 0
+    assert "Recommended (*)" in capsys.readouterr().out
+    assert imread(tmp_path / "out.png").std() > 0.1
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["{}.missing"], "No such file"),
+        (["{}", "--field", "n"], "line 1: there is no field 'n'"),
+        (["{}", "--batch-size", "0"], "batch_size must be at least 1"),
+        (["{}", "--max-tokens", "nan"], "max_tokens"),
+        (["{}", "--ranks", "999"], "300 samples"),
+        (["{}", "--plot", "{}/out.png"], "out.png"),
+    ],
+)
+def test_errors_are_one_line(file, capsys, args, message):
+    assert main(["tune", *(arg.format(file) for arg in args)]) == 1
+    out, err = capsys.readouterr()
+    assert (out, err.count("\n"), message in err) == ("", 1, True)
