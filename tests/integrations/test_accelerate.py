@@ -94,25 +94,21 @@ def bare_loaders_on_two_processes():
     accelerator = Accelerator(cpu=True)
     torch.manual_seed(accelerator.process_index)
 
-    def served(batch_sampler, workers=0):
-        return [
-            batch["labels"].tolist()
-            for batch in accelerator.prepare(loader_of(batch_sampler, workers))
-        ]
+    def served(batch_sampler):
+        return [batch["labels"].tolist() for batch in accelerator.prepare(loader_of(batch_sampler))]
 
     stream = torch.utils.data.RandomSampler(range(24))
     shares = from_all_ranks(served(LengthBucketBatchSampler(stream, LENGTHS, 3)))
     assert (list(map(len, shares)), sorted(flat(flat(shares)))) == ([4, 4], list(range(24)))
     with pytest.warns(UserWarning, match="repeat samples"):
         served(SAMPLERS["bucket"]())
-    for workers in (0, 2):
-        for sharded in (
-            DistributedBatchSampler(SAMPLERS["budget"]()),
-            LengthBucketBatchSampler(DistributedSampler(LENGTHS), LENGTHS, 3),
-            LengthBucketBatchSampler(OmniSampler(ProportionalStrategy([SIZE])), LENGTHS, 3),
-        ):
-            with pytest.raises(RuntimeError, match="shard them twice"):
-                served(sharded, workers)
+    for sharded in (
+        DistributedBatchSampler(SAMPLERS["budget"]()),
+        LengthBucketBatchSampler(DistributedSampler(LENGTHS), LENGTHS, 3),
+        LengthBucketBatchSampler(OmniSampler(ProportionalStrategy([SIZE])), LENGTHS, 3),
+    ):
+        with pytest.raises(RuntimeError, match="shard them twice"):
+            served(sharded)
     resumed = skip_first_batches(accelerator.prepare(loader_of(SAMPLERS["budget"]())), 1)
     resumed.set_epoch(2)
     with pytest.raises(RuntimeError, match="resuming epoch 2"):

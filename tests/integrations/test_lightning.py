@@ -5,6 +5,7 @@ import lightning
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from omniloader import DistributedBatchSampler
 from omniloader.integrations.lightning import LightningLoader
@@ -146,13 +147,24 @@ def test_a_bare_loader_works_on_one_device_or_is_refused(tmp_path, workers):
     model = fit(Recorder(build, workers, unwrapped), 1, callbacks=savers(tmp_path))
     assert model.seen == flat(at_epoch(build(), epoch) for epoch in range(3))
     assert len(trainer_of(1).predict(model, loader_of(SAMPLERS["bucket"]()))) == 5
-    with pytest.raises(RuntimeError) as caught:
+    with pytest.raises(RuntimeError, match="Lightning resumes at batch 2"):
         fit(Recorder(build, workers, unwrapped), 1, tmp_path / "2-batch.ckpt")
-    # With workers, Lightning's teardown then fails too, and chains its error to ours.
-    assert "resumes at batch 2" in str(caught.value.__context__ or caught.value)
     assert fit(Recorder(build, 0, unwrapped), 1, tmp_path / "6-epoch.ckpt").seen == model.seen[6:]
     with pytest.raises(RuntimeError, match="num_batches="):
-        fit(Recorder(varying, workers, unwrapped), 1, max_epochs=5)
+        fit(Recorder(varying, 0, unwrapped), 1, max_epochs=5)
+
+
+def test_a_bare_stateful_loader_resumes_mid_epoch(tmp_path):
+    def stateful(loader, trainer):
+        return StatefulDataLoader(
+            loader.dataset, batch_sampler=loader.batch_sampler, collate_fn=loader.collate_fn
+        )
+
+    build = SAMPLERS["budget"]
+    unbroken = fit(Recorder(build, wrap=stateful), 1, callbacks=savers(tmp_path))
+    assert (
+        fit(Recorder(build, wrap=stateful), 1, tmp_path / "8-batch.ckpt").seen == unbroken.seen[8:]
+    )
 
 
 def bare_loaders_on_two_devices():

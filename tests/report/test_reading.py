@@ -68,6 +68,7 @@ def test_seconds_long_cells_and_other_code_pages(tmp_path):
         ("a.csv", "a;b\nx;1,234\n", "b", "line 2: '1,234' may be a decimal or thousands"),
         ("a.csv", "a;b\nx;1.234\ny;2,5\n", "b", "line 3: '2,5': the column has both"),
         ("a.csv", 'a,b\n"x,1\ny,2\n', "b", "line 3: unexpected end of data"),
+        ("a.csv", "a,b\nx,1\ny,2\nTotal,3\n", "b", "line 4: this row is a spreadsheet's total"),
         ("a.csv", "NaN\n2\n", None, "line 1: a length must be finite"),
         ("a.jsonl", '{"a": 1}\n{"a": \n', "a", "line 2: not one JSON value a line"),
         ("a.jsonl", '{"a": 1}\n{"b": 1}\n', None, "line 2: there is no field 'a'"),

@@ -63,7 +63,11 @@ class LightningLoader(CountingLoader):
         self._follow_trainer()
         loader = self._loader()
         loader.worker_init_fn = self.worker_init_fn
-        yield from self._counted(loader)
+        this, batches = self.batch_sampler._coming_pass(), iter(loader)
+        for batch in self._counted(batches):
+            if this.start + self._taken == len(this.share):
+                next(batches, None)  # Lightning never asks past the end, which stops the workers
+            yield batch
 
     @override
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -9,7 +9,7 @@ import zlib
 from array import array
 from collections.abc import Iterable, Iterator
 from itertools import chain
-from math import inf
+from math import inf, isclose
 from pathlib import Path
 from typing import Any
 
@@ -142,13 +142,17 @@ def _table_lengths(lines: Iterator[str], field: str | None) -> Iterator[float]:
         and not re.match(r"(?!nan$|inf$)[^\W\d]", header[0], re.I)
     ):
         yield _number(header[0])  # a single column needs no header
-    column, marks = _position(header, field), set[str]()
+    column, marks, total = _position(header, field), set[str](), 0.0
     for row in rows:
         if len(row) > 1 and not "".join(row).strip():  # a spreadsheet's empty row
             continue
         if len(row) != len(header):
             raise ValueError(f"the row has {len(row)} columns, but the first has {len(header)}")
-        yield _cell_length(row[column].strip().strip('"'), marks)
+        length = _cell_length(row[column].strip().strip('"'), marks)
+        if isclose(length, total) and any(_folded(cell) in ("total", "sum") for cell in row):
+            raise ValueError("this row is a spreadsheet's total, not a sample; remove it")
+        total += length
+        yield length
 
 
 def _delimiter(header: str, field: str | None) -> str:

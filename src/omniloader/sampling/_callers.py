@@ -21,6 +21,13 @@ def trainer_reads_len() -> bool:
     return bool(_frame(_LIGHTNING, "setup_data") or _frame(_TRAINER, "set_initial_training_values"))
 
 
+def check_resume(start: int) -> None:
+    """Refuse, while Lightning sets up its loaders, a mid-epoch resume that they will not follow."""
+    fit_loop = _frame(_LIGHTNING, "setup_data").get("self")
+    if fit_loop and not fit_loop._combined_loader_states_to_load:
+        _check_lightning_position(fit_loop, start)
+
+
 def loader_will_discard_iterator() -> bool:
     """Say whether `StatefulDataLoader` is restoring an iterator that it had run to its end.
 
@@ -50,7 +57,8 @@ def check_pass(
             "pin the count with the sampler's num_batches="
         )
     if fit_loop:
-        _check_lightning(fit_loop, start, count, shards)
+        _check_lightning_position(fit_loop, start)
+        _check_lightning_sharding(fit_loop, shards)
 
 
 def _check_dealing(count: int, shards: int, has_short_batch: bool) -> None:
@@ -87,16 +95,19 @@ def _check_skipping(epoch: int, start: int) -> None:
         )
 
 
-def _check_lightning(fit_loop: Any, start: int, count: int, shards: int) -> None:
+def _check_lightning_position(fit_loop: Any, start: int) -> None:
     batches = fit_loop.epoch_loop.batch_progress
     done = batches.current.processed
     mid_epoch = fit_loop.epoch_loop.restarting and done and not batches.is_last_batch
     alone = not isinstance(fit_loop.trainer.train_dataloader, dict | list | tuple)  # several cycle
     if mid_epoch and alone and done != start:
         raise RuntimeError(
-            f"Lightning resumes at batch {done} of {count}, but the sampler at batch {start}, "
+            f"Lightning resumes at batch {done}, but the sampler at batch {start}, "
             f"which loses samples; resume on as many devices as before, and {_USE_PREPARE}"
         )
+
+
+def _check_lightning_sharding(fit_loop: Any, shards: int) -> None:
     replicas = (fit_loop.trainer.distributed_sampler_kwargs or {}).get("num_replicas", 1)
     if replicas > 1 and shards == 1:
         warnings.warn(

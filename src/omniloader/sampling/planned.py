@@ -91,10 +91,12 @@ class PlannedBatchSampler(Sampler[list[int]], ABC):
 
     def __len__(self) -> int:
         """Return the number of batches in a whole pass of `epoch`, even while resuming."""
-        count = len(self._this_pass().share)
+        this = self._this_pass()
         if _callers.trainer_reads_len():
-            self._promised_len = count
-        return count
+            self._promised_len = len(this.share)
+            if self._progress.last is None:
+                _callers.check_resume(this.start)
+        return len(this.share)
 
     @override
     def __iter__(self) -> Iterator[list[int]]:
