@@ -4,7 +4,9 @@ Each test file has `scenarios(folder)`, which runs on one process in pytest, and
 torchrun starts the file. So only one pair of processes has to import the framework.
 """
 
+import multiprocessing
 from itertools import product
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -39,6 +41,12 @@ def varying(**options):
 def loader_of(batch_sampler, workers=0):
     collate = DynamicCollator(masks=False)
     return DataLoader(DATASET, batch_sampler=batch_sampler, collate_fn=collate, num_workers=workers)
+
+
+def start_workers_from_a_server(test_module):
+    """Forking while a gloo thread runs can deadlock the child inside os.fork(), now and then."""
+    multiprocessing.set_start_method("forkserver")
+    multiprocessing.set_forkserver_preload([f"tests.integrations.{Path(test_module).stem}"])
 
 
 def from_all_ranks(value):

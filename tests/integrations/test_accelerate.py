@@ -22,6 +22,7 @@ from tests.integrations.common import (
     check_run,
     from_all_ranks,
     loader_of,
+    start_workers_from_a_server,
     varying,
 )
 
@@ -128,6 +129,7 @@ def test_the_example_and_the_page(tmp_path, monkeypatch):
 
 
 if __name__ == "__main__":
+    start_workers_from_a_server(__file__)
     scenarios(Path(sys.argv[1]))
     bare_loaders_on_two_processes()
     print("rank passed")

@@ -17,6 +17,7 @@ from tests.integrations.common import (
     check_run,
     from_all_ranks,
     loader_of,
+    start_workers_from_a_server,
     varying,
 )
 
@@ -194,6 +195,7 @@ def test_the_example_and_the_page(tmp_path, monkeypatch):
 
 
 if __name__ == "__main__":
+    start_workers_from_a_server(__file__)
     scenarios(Path(sys.argv[1]), 2)
     bare_loaders_on_two_devices()
     print("rank passed")

@@ -26,6 +26,7 @@ from tests.integrations.common import (
     SIZE,
     check_run,
     loader_of,
+    start_workers_from_a_server,
     varying,
 )
 
@@ -217,6 +218,7 @@ def test_the_example_and_the_page(tmp_path, monkeypatch):
 
 
 if __name__ == "__main__":
+    start_workers_from_a_server(__file__)
     scenarios(Path(sys.argv[1]))
     bare_loaders_on_two_processes(Path(sys.argv[1]) / "bare")
     print("rank passed")

@@ -53,7 +53,7 @@ def _draw_trade(axes: Axes, result: TuneResult) -> None:
         if trial.kind in ("random", "bucket"):
             text = "random" if trial.kind == "random" else trial.options["bucket_multiplier"]
             point = (trial.repeat_rate, trial.waste)
-            axes.annotate(str(text), point, (5, 5), textcoords="offset points", fontsize=8)
+            axes.annotate(str(text), point, (2, 9), textcoords="offset points", fontsize=8)
     best = result.recommended
     axes.plot(best.repeat_rate, best.waste, "o", ms=14, mfc="none", mec="k", label="recommended")
     if all(trial.repeat_rate for trial in result.trials):

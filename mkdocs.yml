@@ -1,0 +1,48 @@
+site_name: omniloader
+site_description: Samplers and collators for variable-length data in PyTorch
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections]
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: {permalink: true}
+validation:
+  anchors: warn
+  omitted_files: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            filters: ["!^_"]
+            heading_level: 3
+            members_order: source
+            merge_init_into_class: true
+            show_root_full_path: false
+            show_root_heading: true
+            show_source: false
+nav:
+  - Tour: index.md
+  - Guides:
+      - choosing.md
+      - bucketing.md
+      - budgets.md
+      - collation.md
+      - data.md
+      - tuning.md
+      - ranks.md
+      - canonical.md
+      - resuming.md
+      - extending.md
+  - Frameworks:
+      - frameworks/index.md
+      - frameworks/lightning.md
+      - frameworks/accelerate.md
+      - frameworks/transformers.md
+  - migrating.md
+  - benchmarks.md
+  - reference.md
