@@ -100,10 +100,9 @@ class Ragged:
         tensors = _tensors(key, values, dtype)
         sizes = lengths = list(map(Tensor.numel, tensors))
         if set(map(Tensor.dim, tensors)) != {1}:
-            tensors = _with_one_step_shape(key, tensors)
-            lengths = [tensor.shape[0] for tensor in tensors]
+            lengths = _lengths_of_one_step_shape(key, [tuple(tensor.shape) for tensor in tensors])
         if 0 in lengths:  # an empty list has no dtype of its own to contribute
-            like = tensors[lengths.index(max(lengths))]
+            like = max(tensors, key=lambda tensor: (len(tensor), tensor.ndim))
             if not any(lengths) and dtype is None and not is_array(values[0]):
                 like = like.long()
             tensors = [tensor if len(tensor) else like[:0] for tensor in tensors]
@@ -168,15 +167,14 @@ def _tensors(key: str, values: list[Any], dtype: torch.dtype | None) -> list[Ten
     return [to_tensor(value, f"{key!r} in sample {i}", dtype) for i, value in enumerate(values)]
 
 
-def _with_one_step_shape(key: str, tensors: list[Tensor]) -> list[Tensor]:
-    known = next(i for i, tensor in enumerate(tensors) if tensor.shape != (0,))
-    step = tensors[known].shape[1:]
-    for i, tensor in enumerate(tensors):
-        if tensor.ndim == 0:
+def _lengths_of_one_step_shape(key: str, shapes: list[tuple[int, ...]]) -> list[int]:
+    known = next(i for i, shape in enumerate(shapes) if shape != (0,))  # [] fits any step
+    for i, shape in enumerate(shapes):
+        if not shape:
             raise ValueError(f"{key!r} is a scalar in sample {i}, and has no axis to pad")
-        if tensor.shape[1:] != step and tensor.shape != (0,):
+        if shape[1:] != shapes[known][1:] and shape != (0,):
             raise ValueError(
-                f"{key!r} has shape {tuple(tensor.shape)} in sample {i} but "
-                f"{tuple(tensors[known].shape)} in sample {known}; only the first axis may differ"
+                f"{key!r} has shape {shape} in sample {i} but "
+                f"{shapes[known]} in sample {known}; only the first axis may differ"
             )
-    return [tensor.reshape(0, *step) if tensor.shape == (0,) else tensor for tensor in tensors]
+    return [shape[0] for shape in shapes]
