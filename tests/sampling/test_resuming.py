@@ -266,6 +266,13 @@ def test_another_plan_is_refused_with_what_differs(build, message):
     check_refused(build, saved_in_epoch_two(), message)
 
 
+def test_a_generator_that_the_saved_run_lacked_is_refused():
+    def build(generator):
+        return DistributedBatchSampler(five_batches(RandomSampler(range(20), generator=generator)))
+
+    check_refused(lambda: build(torch.Generator()), state_after(build(None), 2), "the stream")
+
+
 def test_another_regime_is_refused():
     def build(regime):
         return TokenBudgetBatchSampler(range(20), LENGTHS, 48, regime=regime)

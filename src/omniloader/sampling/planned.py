@@ -154,7 +154,8 @@ class PlannedBatchSampler(Sampler[list[int]], ABC):
             return self._state_at(self._coming_pass(), bookmark.position).to_dict()
         finished = bookmark is not None and bookmark.position is None
         epoch = bookmark.epoch if bookmark else self.epoch
-        return State(epoch, finished=finished, torch_seed=self._stream_seed()).to_dict()
+        torch_seed = self._stream_seed(self._torch_seed)
+        return State(epoch, finished=finished, torch_seed=torch_seed).to_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass the rest of the saved epoch. No skipped sample is read.
@@ -166,7 +167,7 @@ class PlannedBatchSampler(Sampler[list[int]], ABC):
         saved = parse_state(state)
         position = saved.step * self._batches_per_step + saved.within_step
         if position and saved.plan:
-            resumed = self._plan_pass(saved.epoch, saved.torch_seed)
+            resumed = self._plan_pass(saved.epoch, self._stream_seed(saved.torch_seed))
             check_same_plan(saved.plan, self._describe(resumed.plan))
             if saved.within_step and saved.batches_per_step != self._batches_per_step:
                 raise ValueError(
@@ -205,14 +206,13 @@ class PlannedBatchSampler(Sampler[list[int]], ABC):
         return self._progress.running or self._coming_pass()
 
     def _coming_pass(self) -> Pass:
-        self._planned = plans = self._plan_pass(self._progress.coming_epoch, self._stream_seed())
+        torch_seed = self._stream_seed(self._torch_seed)
+        self._planned = plans = self._plan_pass(self._progress.coming_epoch, torch_seed)
         start = min(self._progress.coming_start(len(plans.share)), len(plans.share))
         return Pass(plans.epoch, plans.torch_seed, plans.plan, plans.share, start, start)
 
-    def _stream_seed(self) -> int | None:
-        if self._torch_seed is None:
-            return initial_seed(self.sampler, self._distributed)
-        return self._torch_seed
+    def _stream_seed(self, fixed: int | None) -> int | None:
+        return initial_seed(self.sampler, self._distributed) if fixed is None else fixed
 
     def _plan_pass(self, epoch: int, torch_seed: int | None) -> Pass:
         # Keeping the plan is also what makes a draw that len() needed serve the next pass.
