@@ -1,5 +1,6 @@
 """Checks of arguments, so that every entry point refuses bad input in the same words."""
 
+import reprlib
 from collections.abc import Sequence
 from numbers import Integral
 from typing import Any, TypeAlias
@@ -15,7 +16,7 @@ Array: TypeAlias = NDArray[Any]
 def whole_number(name: str, value: object, minimum: int = 1) -> int:
     """Return `value` as an int of at least `minimum`."""
     if isinstance(value, bool) or not isinstance(value, Integral):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
+        raise TypeError(f"{name} must be an integer, got {reprlib.repr(value)}")
     if int(value) < minimum:
         raise ValueError(f"{name} must be at least {minimum}, got {value}")
     return int(value)

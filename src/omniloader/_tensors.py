@@ -1,5 +1,6 @@
 """Turning a sample's values into tensors, for datasets and collators alike."""
 
+import reprlib
 from array import array
 from numbers import Number
 from typing import Any
@@ -35,8 +36,8 @@ def to_tensor(value: Any, what: str, dtype: torch.dtype | None = None) -> Tensor
         tensor = _convert(value, dtype)
     except (TypeError, ValueError, RuntimeError, OverflowError) as error:
         raise ValueError(
-            f"{what} must be numbers in a regular shape, not ragged or mixed ({error})"
-        ) from None
+            f"{what} must be numbers, and not ragged, got {reprlib.repr(value)}"
+        ) from error
     if dtype is None or tensor.dtype == dtype:
         return tensor
     cast = tensor.to(dtype)
@@ -44,6 +45,14 @@ def to_tensor(value: Any, what: str, dtype: torch.dtype | None = None) -> Tensor
     if not is_exact:
         raise ValueError(f"{what} holds {tensor.dtype} values that {dtype} cannot represent")
     return cast
+
+
+def check_fill(key: str, fill: float, dtype: torch.dtype) -> None:
+    if fill == 0 or dtype.is_floating_point or dtype.is_complex:
+        return
+    low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    if not low <= fill <= high or fill % 1:
+        raise ValueError(f"{key!r} is {dtype}, which cannot hold the pad value {fill}")
 
 
 def _convert(value: Any, dtype: torch.dtype | None) -> Tensor:

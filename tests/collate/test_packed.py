@@ -39,6 +39,11 @@ def test_the_whole_row():
     }
 
 
+def test_masked_labels_are_ignored():
+    sample = {"input_ids": [5, 6, 7], "labels": [5, 0, 7], "labels_mask": [True, False, True]}
+    assert packed([sample])["labels"] == [[-100, -100, 7]]
+
+
 def test_no_segment_is_empty():
     samples = [{"input_ids": [1] * n} for n in (3, 0, 5)]
     assert packed(samples, pad_to=8)["cu_seq_lens_q"] == [0, 3, 8]
@@ -59,6 +64,8 @@ def test_dtypes_and_unchanged_input():
     ("sample", "message"),
     [
         ({"input_ids": [1] * 5}, "5 tokens, more than pad_to=4"),
+        ({"input_ids": [1, 0], "input_ids_mask": [1, 0]}, "without padding"),
+        ({"input_ids": [[1, 2]]}, "batch axis"),
         ({"tokens": [1]}, "lacks the key 'input_ids'"),
         ({"input_ids": [1], "labels": [1, 2]}, "'labels' has 2 entries in sample 0"),
         ({"input_ids": [1], "labels": 1}, "'labels' is a scalar"),

@@ -10,6 +10,7 @@ from omniloader import (
     DynamicCollator,
     FixedLength,
     LengthBucketBatchSampler,
+    NativeLength,
     OmniLoader,
     RoundRobinStrategy,
     TensorSpec,
@@ -62,6 +63,18 @@ def test_the_fixed_regime_is_the_same_with_and_without_bucketing(lengths, batch_
             expected = unified_collate([fixed[i] for i in batch])
             assert expected["x"].shape == (len(batch), 5, 2)
             torch.testing.assert_close(collate([native[i] for i in batch]), expected)
+
+
+def test_an_absent_key_is_not_rounded_up_past_a_budget():
+    data = mixed(pad_features=False)
+    batch = DynamicCollator(data.schema, regime=NativeLength(128))([data[1], data[1]])
+    assert (batch["audio"].shape, batch["text"].shape) == ((2, 1, 2), (2, 128))
+
+
+def test_a_vector_is_not_padded_even_without_a_schema():
+    data = OmniLoader([[{"x": [1, 2, 3]}]], [DatasetSchema([TensorSpec("x", 3)])])
+    batch = DynamicCollator(regime=NativeLength(4))(list(data))
+    assert (batch["x"].shape, batch["x_mask"].shape) == ((1, 3), (1,))
 
 
 def test_lengths_and_places(tmp_path):

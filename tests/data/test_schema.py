@@ -38,6 +38,7 @@ def test_the_union_keeps_order_and_equal_specs_agree():
         (lambda: TensorSpec("x", shape=(2, 0)), "at least 1"),
         (lambda: TensorSpec("x", time_dim=0), "time_dim"),
         (lambda: TensorSpec("x", 2, (3,)), "give one"),
+        (lambda: TensorSpec("x", dtype="uint8", placeholder=-100), "cannot hold"),
         (lambda: TensorSpec("x", dtype="nn"), "dtype"),
         (lambda: DatasetSchema([TensorSpec("x")], [TensorSpec("x")]), "twice"),
         (lambda: DatasetSchema([TensorSpec("x"), TensorSpec("x_mask")]), "is the mask of"),

@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils.data import BatchSampler
+from torch.utils.data import BatchSampler, DataLoader
 
 from omniloader import (
     DistributedBatchSampler,
@@ -72,3 +72,5 @@ def test_empty_and_bad_batches():
         padding_report([[0], []], [1])
     with pytest.raises(TypeError, match="index lists"):
         padding_report(range(2), [1, 2])
+    with pytest.raises(TypeError, match="the loader's batch_sampler"):
+        padding_report(DataLoader(range(2)), [1, 2])

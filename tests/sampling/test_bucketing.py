@@ -102,6 +102,11 @@ def test_the_short_batch_is_cut_where_it_saves_most_and_served_last():
         assert list(LengthBucketBatchSampler(range(7), tied, 3))[-1] == [6]
 
 
+@pytest.mark.parametrize("remainder", ["single", "spread"])
+def test_a_huge_batch_size_makes_one_batch(remainder):
+    assert list(LengthBucketBatchSampler(range(2), [2, 1], 10**12, remainder=remainder)) == [[1, 0]]
+
+
 def test_batch_size_is_stated_only_where_it_holds():
     def stated(**options):
         return LengthBucketBatchSampler(range(7), range(7), 3, **options).batch_size
@@ -144,6 +149,9 @@ def test_several_fields_pad_no_more_than_sorting_by_one(rows, size, multiplier, 
     assert sorted(flat(ours)) == list(range(len(rows)))
     assert len(ours) == -(-len(rows) // size)
     assert max(map(len, ours)) <= size
+    assert padded_size(ours, fields) <= padded_size(
+        chunks(list(ShuffledSampler(len(rows))), size), fields
+    )
     for keys in (*fields.T, fields.max(axis=1)):
         assert padded_size(ours, fields) <= padded_size(batches(keys), fields)
 

@@ -117,7 +117,10 @@ def test_oversize_counts_the_regime():
         assert list(
             TokenBudgetBatchSampler(range(2), [3, 50], 16, regime=tiers, oversize="skip")
         ) == [[0]]
-    with pytest.raises(ValueError, match="beyond the last tier"):
+    assert list(TokenBudgetBatchSampler([0], [3, 12], 16, regime=tiers)) == [[0]]
+    with pytest.raises(ValueError, match="index 1 has length 50, over max_tokens"):
+        TokenBudgetBatchSampler(range(2), [3, 50], 16, regime=tiers)
+    with pytest.raises(ValueError, match="index 1 has length 12, beyond the last tier"):
         TokenBudgetBatchSampler(range(2), [3, 12], 16, regime=tiers, oversize="skip")
 
 

@@ -209,6 +209,8 @@ def test_restore_order(build):
     assert torch.stack(sampler.restore_order(outputs)).tolist() == list(range(0, 400, 10))
     with pytest.raises(ValueError, match="one entry for each sample"):
         sampler.restore_order(outputs[1:])
+    with pytest.raises(TypeError, match="one field at a time"):
+        sampler.restore_order([tuple(output) for output in outputs])
 
 
 @every_sampler

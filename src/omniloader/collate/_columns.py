@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from omniloader._checks import Array
-from omniloader._tensors import has_axis, is_array, is_numeric, to_tensor
+from omniloader._tensors import check_fill, has_axis, is_array, is_numeric, to_tensor
 
 IGNORE_INDEX = -100  # what torch's losses skip
 _SMALL_ROW = 1024  # elements; above it, a copy for each sample beats one masked scatter
@@ -146,14 +146,6 @@ class Ragged:
             row = [piece[:width]] if length >= width else [piece, blank[: width - length]]
             parts += row[::-1] if left else row
         return torch.cat(parts).view(shape)
-
-
-def check_fill(key: str, fill: float, dtype: torch.dtype) -> None:
-    if fill == 0 or dtype.is_floating_point or dtype.is_complex:
-        return
-    low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-    if not low <= fill <= high or fill % 1:
-        raise ValueError(f"{key!r} is {dtype}, which cannot hold the pad value {fill}")
 
 
 def _starts_with_number(value: list[Any]) -> bool:

@@ -106,6 +106,8 @@ class DynamicCollator:
         keys = self._keys
         if keys is None:
             keys = [key for key, values in columns.items() if is_sequence(values)]
+            # One flag for the whole value is how OmniLoader marks a vector that has no time axis.
+            keys = [key for key in keys if getattr(columns.get(f"{key}_mask", [0])[0], "ndim", 1)]
             self._check_options(keys)
         for key in keys:
             if key not in columns:
@@ -141,7 +143,11 @@ class DynamicCollator:
         fill = self._fill(key, rows.dtype)
         if fill == IGNORE_INDEX and not rows.dtype.is_signed and spec is None:
             rows = rows.to(torch.int64)
-        own = rows.mask(self._width(key, rows.longest), self._left)
+        width = self._width(key, rows.longest)
+        if rows.longest == 1 and any(map(_all_false, supplied.values())):
+            # Only OmniLoader's placeholders. Budgets count them as 0, so they are not rounded up.
+            width = max(1, self._width(key, 0))
+        own = rows.mask(width, self._left)
         padded = {key: rows.padded(own, fill, self._left)}
         mask = own
         for name, flags in supplied.items():
@@ -192,6 +198,10 @@ class DynamicCollator:
             return self._specs[key].placeholder
         is_integer = not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
         return IGNORE_INDEX if key == "labels" and is_integer else 0
+
+
+def _all_false(masks: list[Any]) -> bool:
+    return not any(mask is None or torch.as_tensor(mask).any() for mask in masks)
 
 
 def unified_collate(samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from omniloader._checks import whole_number, whole_number_or_none
+from omniloader._tensors import check_fill
 from omniloader.collate._columns import (
     IGNORE_INDEX,
     Ragged,
-    check_fill,
     columns_of,
     is_sequence,
     stack_or_list,
@@ -59,6 +59,8 @@ class PackedCollator:
         if self._key not in columns:
             raise ValueError(f"sample 0 lacks the key {self._key!r}; its keys are {list(columns)}")
         tokens = Ragged.of(self._key, columns.pop(self._key))
+        if tokens.longest == 1 and tokens.pieces[0].ndim > 1 and not tokens.dtype.is_floating_point:
+            raise ValueError(f"{self._key!r} has shape (1, T); drop the tokenizer's batch axis")
         total = int(tokens.lengths.sum())
         width = self._pad_to or total
         if total > width:
@@ -79,13 +81,16 @@ class PackedCollator:
                 )
             return rows
 
-        if "attention_mask" in columns and not per_token("attention_mask").joined().all():
-            raise ValueError("a sample's attention_mask holds zeros; pack samples without padding")
+        for mask in ("attention_mask", f"{self._key}_mask"):
+            if mask in columns and not per_token(mask).joined().all():
+                raise ValueError(f"a sample's {mask} holds zeros; pack samples without padding")
         batch: dict[str, Any] = {self._key: _row(tokens, width, self._pad_value)}
         labels = per_token("labels") if "labels" in columns else tokens
         labels = labels if labels.dtype.is_floating_point else labels.to(torch.int64)
         batch["labels"] = _row(labels, width, IGNORE_INDEX)
         batch["labels"][0, boundaries[:-1]] = IGNORE_INDEX  # the sample before must not predict it
+        if "labels_mask" in columns:
+            batch["labels"][_row(per_token("labels_mask"), width, 0) == 0] = IGNORE_INDEX
         for key, values in list(columns.items()):
             if is_sequence(values):
                 batch[key] = _row(per_token(key), width, 0)

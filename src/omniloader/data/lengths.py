@@ -47,6 +47,10 @@ def sequence_lengths(
         >>> sequence_lengths([{"text": [5, 6, 7]}, {"text": [8]}], "text")
         array([3, 1])
     """
+    if isinstance(key, list):
+        raise TypeError(
+            f"key names one value, got {key}; for several, return a tuple from a function"
+        )
     whole_number("num_workers", num_workers, 0)
     measured = _Measured(dataset, partial(_measure, key))
     if cache is not None and Path(cache).exists():

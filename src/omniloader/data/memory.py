@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 from typing_extensions import override
 
-from omniloader._tensors import to_tensor
+from omniloader._tensors import has_axis, to_tensor
 
 __all__ = ["DictTensorDataset", "SequenceDataset"]
 
@@ -19,8 +19,8 @@ class DictTensorDataset(Dataset[dict[str, Any]]):
 
     Args:
         tensors: For each key, a tensor whose first axis is the sample, or a list of tensors.
-        metadata: Other values, such as ids. A list or tuple has one for each sample; anything
-            else goes into every sample.
+        metadata: Other values, such as ids. A list, tuple or array has one for each sample;
+            anything else goes into every sample.
 
     Examples:
         >>> DictTensorDataset({"y": torch.tensor([4, 5])}, {"id": ["a", "b"], "source": "web"})[1]
@@ -39,7 +39,7 @@ class DictTensorDataset(Dataset[dict[str, Any]]):
         for key, value in (metadata or {}).items():
             if key in tensors:
                 raise ValueError(f"{key!r} is in both tensors and metadata")
-            self._columns[key] = value if isinstance(value, list | tuple) else [value] * self._size
+            self._columns[key] = value if has_axis(value) else [value] * self._size
         sizes = {key: len(column) for key, column in self._columns.items()}
         if len(set(sizes.values())) > 1:
             raise ValueError(f"every key must have the same number of samples, got {sizes}")

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from omniloader._checks import whole_number, whole_number_or_none
+from omniloader._tensors import check_fill
 
 __all__ = ["DatasetSchema", "TensorSpec", "UnifiedSchema"]
 
@@ -60,6 +61,7 @@ class TensorSpec:
         known = getattr(torch, dtype.removeprefix("torch."), 0) if isinstance(dtype, str) else dtype
         if not isinstance(known, torch.dtype):
             raise ValueError(f"dtype of {name!r} must be a torch dtype or its name, got {dtype!r}")
+        check_fill(name, placeholder, known)
         vars(self).update(
             name=name,
             feature_dim=feature_dim,

@@ -143,6 +143,8 @@ def padding_report(
 
 
 def _plan_of(batches: Iterable[Sequence[int]]) -> Plan:
+    if hasattr(batches, "batch_sampler") and hasattr(batches, "dataset"):
+        raise TypeError("batches must yield indices, not data; pass the loader's batch_sampler")
     try:
         lists = [list(batch) for batch in batches]
     except TypeError:

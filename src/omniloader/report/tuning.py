@@ -143,9 +143,14 @@ def tune(
     if array.ndim != 1 or not len(array):
         raise ValueError(f"lengths must hold one number for each sample, got shape {array.shape}")
     ranks = whole_number_or_none("ranks", ranks)
+    batches = -(-len(array) // whole_number("batch_size", batch_size))
+    if ranks and batches + -batches % ranks > len(array):
+        raise ValueError(
+            f"{len(array)} samples in batches of {batch_size} make no equal steps on {ranks} ranks"
+        )
     limit = None if max_tokens is None else _as_limits(max_tokens, array).item()
     oversize = int((array > limit).sum()) if limit else 0
-    settings = list(_settings(array, whole_number("batch_size", batch_size), limit, oversize))
+    settings = list(_settings(array, int(batch_size), limit, oversize))
     trials = [
         _try(kind, options, array, ranks, seed)
         for kind, options in tqdm(settings, "Trying settings", leave=False, delay=2)

@@ -41,8 +41,7 @@ class LimitedBatchSampler(PlannedBatchSampler):
         self._padded = self._room_taken()
         over = widened(self._padded) > self._limits
         self._too_long: Array = field_sum(over) > 0
-        members = fixed_members(self.sampler)
-        found = self._find_oversize(np.arange(len(over)) if members is None else members)
+        found = self._find_oversize(self._members())
         if found and oversize == "skip":
             warnings.warn(
                 f"skipping {found} samples that do not fit max_tokens={max_tokens}", stacklevel=3
@@ -50,6 +49,11 @@ class LimitedBatchSampler(PlannedBatchSampler):
 
     @abstractmethod
     def _cut_pools(self, padded: Array, pool_size: int | None) -> tuple[Array, Array]: ...
+
+    def _members(self) -> Array:
+        """Return the indices that the stream may yield."""
+        members = fixed_members(self.sampler)
+        return np.arange(len(self.lengths)) if members is None else np.asarray(members, np.int64)
 
     def _room_taken(self) -> Array:
         return self.lengths
@@ -92,9 +96,8 @@ class LimitedBatchSampler(PlannedBatchSampler):
         costs = batch_costs(lengths, offsets, self._packed)
         return order, split_costliest(lengths, offsets, costs, extra, self._packed)[0]
 
-    def _find_oversize(self, indices: ArrayLike) -> int:
+    def _find_oversize(self, indices: Array) -> int:
         """Return how many of `indices` do not fit, or refuse the first of them."""
-        indices = np.asarray(indices).astype(np.int64, copy=False)
         found = indices[self._too_long[indices]]
         if len(found) and self._oversize == "error":
             length, padded = self.lengths[found[0]].tolist(), self._padded[found[0]].tolist()

@@ -12,7 +12,7 @@ from omniloader._checks import Array, whole_number_or_none
 from omniloader.collate.regimes import NativeLength, Regime, TieredLength
 from omniloader.sampling._limited import LimitedBatchSampler
 from omniloader.sampling._planning.budgets import cut_budgets
-from omniloader.sampling._planning.plan import checksum, field_regimes, padded_lengths
+from omniloader.sampling._planning.plan import checksum, field_regimes, field_sum, padded_lengths
 from omniloader.sampling.streams import SizedSampler
 
 __all__ = ["TokenBudgetBatchSampler"]
@@ -67,12 +67,21 @@ class TokenBudgetBatchSampler(LimitedBatchSampler):
         last_tiers = [
             each.tiers[-1] if isinstance(each, TieredLength) else np.inf for each in regimes
         ]
-        # A sample that is skipped for being over the limit needs no tier.
-        skipped = self.lengths > np.maximum(self._limits, last_tiers)
-        if self._oversize == "skip" and skipped.any():
-            padded = padded_lengths(np.where(skipped, 0, self.lengths), regimes)
-            return np.where(skipped, self.lengths, padded)
-        return padded_lengths(self.lengths, regimes)
+        beyond = self.lengths > last_tiers
+        if not beyond.any():
+            return padded_lengths(self.lengths, regimes)
+        # A sample needs no tier if it is never served, or is over the limit and dealt with there.
+        untiered = field_sum(beyond) > 0
+        if self._oversize != "alone":
+            untiered &= field_sum(self.lengths > self._limits) == 0
+        members = self._members()
+        for index in members[untiered[members]]:
+            raise ValueError(
+                f"the sample at index {index} has length {self.lengths[index]}, beyond the last "
+                "tier; add a tier or shorten the sample"
+            )
+        padded = padded_lengths(np.where(beyond, 0, self.lengths), regimes)
+        return np.where(beyond, self.lengths, padded)
 
     @override
     def _cut_pools(self, padded: Array, pool_size: int | None) -> tuple[Array, Array]:

@@ -25,7 +25,7 @@ from omniloader.sampling._source import (
 )
 from omniloader.sampling._state import PLANNER, State, check_same_plan, parse_state
 from omniloader.sampling.seeding import _permutation, epoch_seed
-from omniloader.sampling.streams import SizedSampler
+from omniloader.sampling.streams import ShuffledSampler, SizedSampler
 
 __all__ = ["PlannedBatchSampler"]
 
@@ -59,6 +59,8 @@ class PlannedBatchSampler(Sampler[list[int]], ABC):
         self.seed = whole_number("seed", seed, 0)
         if (members := fixed_members(self.sampler)) is not None:
             as_indices("sampler", members, len(self.lengths))
+        elif isinstance(sampler, ShuffledSampler) and sampler.size:
+            as_indices("sampler", [sampler.size - 1], len(self.lengths))
         self._padded = self.lengths  # the room that each sample takes in a batch
         self._progress = Progress(self.sampler)
         self._torch_seed: int | None = None  # fixed by the first pass, or by a loaded state
@@ -108,7 +110,10 @@ class PlannedBatchSampler(Sampler[list[int]], ABC):
         return self._serve()
 
     def costliest(self, k: int = 1) -> list[list[int]]:
-        """Return the coming epoch's `k` largest batches, to run out of memory early if at all."""
+        """Return the coming epoch's `k` largest batches, to run out of memory early if at all.
+
+        Under `DistributedBatchSampler` they are this rank's.
+        """
         share = self._coming_pass().share.joined()
         costs = batch_costs(widened(self._padded[share.indices]), share.offsets, self._packed)
         worst = np.argsort(-costs, kind="stable")[: whole_number("k", k)]
@@ -123,6 +128,8 @@ class PlannedBatchSampler(Sampler[list[int]], ABC):
             outputs: For each batch of the pass, a list or tensor with one entry a sample.
         """
         last, outputs = self._progress.last, list(outputs)
+        if any(isinstance(output, Mapping | tuple) for output in outputs):
+            raise TypeError("each of outputs must be a list or tensor; restore one field at a time")
         batches = list(last.share.batches(last.start)) if last else []
         if [len(output) for output in outputs] != [len(batch) for batch in batches]:
             raise ValueError(

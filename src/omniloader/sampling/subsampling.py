@@ -31,6 +31,7 @@ class SubsampleConfig:
         effective_size: How many samples to draw, whatever the strategy says.
         sample_weights: One weight for each sample; zero is never drawn. Without `replacement`,
             a sample repeats only when the draw exceeds the samples of weight above zero.
+            Under `EXHAUST`, weights only set the order in which samples come.
     """
 
     replacement: bool = False

@@ -29,8 +29,8 @@ def cut_buckets(
     if lengths.ndim == 1:
         return cut(sort_pools(lengths, pool_size), lengths, spread)
 
-    # No order is best for several fields. Trying the plain sorts as well as the tiling is what
-    # guarantees never to pad more than they do.
+    # No order is best for several fields. Trying the plain sorts, and no sort, as well as the
+    # tiling is what guarantees never to pad more than they do.
     def candidates() -> Iterator[tuple[Array, Array]]:
         offsets = even_offsets(len(lengths), batch_size)
         pools = even_offsets(len(offsets) - 1, multiplier)
@@ -40,6 +40,7 @@ def cut_buckets(
             yield cut(order, lengths, spread=False)
             if spread:
                 yield cut(order, keys, spread=True)
+        yield np.arange(len(lengths)), offsets
 
     return min(candidates(), key=lambda plan: batch_costs(lengths[plan[0]], plan[1]).sum())
 

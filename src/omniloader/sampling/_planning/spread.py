@@ -16,6 +16,8 @@ _DENSE = 1 << 14  # below this many pairs, trying them all beats halving the sea
 def spread_offsets(lengths: Array, batch_size: int) -> Array:
     """Return the offsets of that split. `lengths` must be sorted and not empty."""
     count = -(-len(lengths) // batch_size)
+    if count == 1:  # a huge batch_size must not cost memory
+        return np.array([0, len(lengths)])
     slack = count * batch_size - len(lengths)
     filled = np.append(lengths, np.full(slack + 1, np.inf))
     # [b, e]: the longest of batch b, and the sample after it, when it ends with e seats empty.
