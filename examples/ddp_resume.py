@@ -95,6 +95,7 @@ def main():
         if dist.get_rank() == 0:
             norm = nn.utils.parameters_to_vector(model.parameters()).norm()
             print(f"epoch {epoch}: {len(targets)} steps, norm of the weights {norm:.4f}")
+    dist.barrier()
     dist.destroy_process_group()
 
 

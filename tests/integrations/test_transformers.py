@@ -6,7 +6,17 @@ import numpy as np
 import pytest
 import torch
 from datasets import Dataset
-from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig, Trainer, TrainingArguments
+from transformers import (
+    AutoModelForCausalLM,
+    GPT2Config,
+    LlamaConfig,
+    Seq2SeqTrainer,
+    Seq2SeqTrainingArguments,
+    T5Config,
+    T5ForConditionalGeneration,
+    Trainer,
+    TrainingArguments,
+)
 
 from omniloader import (
     DistributedBatchSampler,
@@ -181,6 +191,39 @@ def test_one_process(tmp_path):
 
 def test_two_processes(tmp_path):
     assert python(__file__, tmp_path, ranks=2).stdout.count("rank passed") == 2
+
+
+def test_it_combines_with_a_subclass_of_trainer(tmp_path):
+    class Mine(BatchSamplerTrainer, Seq2SeqTrainer):
+        pass
+
+    def buckets(dataset):
+        return LengthBucketBatchSampler(
+            range(len(dataset)), sequence_lengths(dataset, "input_ids"), 3
+        )
+
+    config = T5Config(
+        vocab_size=50,
+        d_model=8,
+        d_kv=4,
+        d_ff=8,
+        num_layers=1,
+        num_heads=2,
+        decoder_start_token_id=0,
+    )
+    data = TEXTS.add_column("labels", list(TEXTS["input_ids"]))
+    trainer = Mine(
+        T5ForConditionalGeneration(config),
+        Seq2SeqTrainingArguments(tmp_path, use_cpu=True, predict_with_generate=True),
+        DynamicCollator(masks={"input_ids": "attention_mask"}),
+        data,
+        train_batch_sampler=buckets(data),
+        eval_batch_sampler=buckets,
+    )
+    assert trainer.train().global_step == 9
+    output = trainer.predict(data)
+    assert output.predictions.ndim == 2  # generated tokens, not logits
+    assert [row[0] for row in output.label_ids] == [ids[0] for ids in data["labels"]]
 
 
 def test_mistakes_are_refused(tmp_path):

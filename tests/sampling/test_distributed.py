@@ -207,6 +207,7 @@ def on_a_real_rank():
     ]:
         with pytest.raises(RuntimeError, match=message):
             sampler.verify()
+    dist.barrier()  # torch 2.4 can deadlock on destroying a group straight after a gather
     dist.destroy_process_group()
     print("rank passed")
 
