@@ -155,6 +155,19 @@ def test_a_bare_loader_works_on_one_device_or_is_refused(tmp_path, workers):
         fit(Recorder(varying, 0, unwrapped), 1, max_epochs=5)
 
 
+def test_validation_with_a_varying_count_is_whole_or_refused():
+    class Validating(Recorder):
+        def val_dataloader(self):
+            return self.wrap(loader_of(varying()), self.trainer)
+
+    model = fit(Validating(SAMPLERS["budget"]), 1, num_sanity_val_steps=2)
+    assert model.validated[1] == model.validated[2] == model.validated[3]
+    assert sorted(model.validated[1]) == list(range(SIZE))
+    check_run(model.seen, SAMPLERS["budget"], 3)
+    with pytest.raises(RuntimeError, match="num_batches="):
+        fit(Validating(SAMPLERS["budget"], wrap=unwrapped), 1)
+
+
 def test_a_bare_stateful_loader_resumes_mid_epoch(tmp_path):
     def stateful(loader, trainer):
         return StatefulDataLoader(

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from omniloader import LengthBucketBatchSampler, ShuffledSampler
+from omniloader.sampling._planning.spread import _best_before
 from tests.helpers import (
     at_epoch,
     chunks,
@@ -56,6 +57,15 @@ def test_spread_equals_a_plain_dynamic_programme_at_larger_sizes(count, size, ki
 
     sampler = LengthBucketBatchSampler(range(count), lengths, size, None, remainder="spread")
     assert padded_size(sampler, lengths) == pytest.approx(least(count, -(-count // size)))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_spreads_halving_search_equals_trying_every_pair(seed):
+    random, ends = np.random.RandomState(seed), np.arange(600)
+    cost, width = np.sort(random.rand(600)).cumsum()[::-1], np.sort(random.rand(600))[::-1]
+    expected = [(cost[: end + 1] + ends[: end + 1] * width[end]).argmin() for end in ends]
+    assert len(set(expected)) > 50
+    assert _best_before(cost, ends, width, 0, 599).tolist() == expected
 
 
 @given(streams, length_lists(30), st.integers(1, 6), remainders)

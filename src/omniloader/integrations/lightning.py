@@ -45,6 +45,7 @@ class LightningLoader(CountingLoader):
         self.worker_init_fn: Callable[[int], None] | None = loader.worker_init_fn
         self._original = loader
         self._trainer: Any = trainer
+        self._trains = False  # whether the last pass was one of training
         self._loaders: dict[tuple[int, int], Any] = {}
 
     @property
@@ -60,6 +61,7 @@ class LightningLoader(CountingLoader):
     def __iter__(self) -> Iterator[Any]:
         # A generator: Lightning calls iter() before it has settled which epoch it resumes, so
         # the workers must not start until the first batch is wanted.
+        self._trains = self._trainer.training
         self._follow_trainer()
         loader = self._loader()
         loader.worker_init_fn = self.worker_init_fn
@@ -84,7 +86,9 @@ class LightningLoader(CountingLoader):
         return max(0, self._taken - (batches.ready - batches.processed))
 
     def _follow_trainer(self) -> None:
-        self.batch_sampler.set_epoch(self._trainer.fit_loop.epoch_progress.current.processed)
+        # An evaluation loader stays at epoch 0, and so at the length that Lightning has read.
+        epoch = self._trainer.fit_loop.epoch_progress.current.processed
+        self.batch_sampler.set_epoch(epoch if self._trainer.training or self._trains else 0)
 
     def _loader(self) -> Any:
         # Looked up late, and by rank: this object may be made before the processes are.

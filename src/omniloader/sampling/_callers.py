@@ -2,7 +2,7 @@
 
 A framework that is about to lose data gives a sampler no sign of it through any public hook.
 Its frames are on the stack, though, so this module, and no other, reads framework internals from
-them. It imports no framework. Should one rename a function, the check that looks for it finds
+the stack. It imports no framework. Should one rename a function, the check that looks for it finds
 nothing and stays silent; the tests run each check against the real framework.
 """
 
@@ -12,13 +12,18 @@ from typing import Any
 
 _ACCELERATE = "accelerate.data_loader"
 _LIGHTNING = ".loops.fit_loop"  # of lightning.pytorch or pytorch_lightning
+_LIGHTNING_EVALUATION = ".loops.evaluation_loop"
 _TRAINER = "transformers.trainer"
-_USE_PREPARE = "use omniloader.integrations (see the docs page of your framework)"
+_USE_WRAPPER = "use omniloader.integrations (see the docs page of your framework)"
 
 
 def trainer_reads_len() -> bool:
     """Say whether the caller is a trainer that will hold every epoch to this length."""
-    return bool(_frame(_LIGHTNING, "setup_data") or _frame(_TRAINER, "set_initial_training_values"))
+    return bool(
+        _frame(_LIGHTNING, "setup_data")
+        or _frame(_LIGHTNING_EVALUATION, "setup_data")
+        or _frame(_TRAINER, "set_initial_training_values")
+    )
 
 
 def check_resume(start: int) -> None:
@@ -56,7 +61,7 @@ def check_pass(
             "every epoch to that, which loses samples or skips validation; "
             "pin the count with the sampler's num_batches="
         )
-    if fit_loop:
+    if fit_loop and fit_loop.trainer.training:
         _check_lightning_position(fit_loop, start)
         _check_lightning_sharding(fit_loop, shards)
 
@@ -68,13 +73,13 @@ def _check_dealing(count: int, shards: int, has_short_batch: bool) -> None:
     if shards > 1:
         raise RuntimeError(
             f"these batches are already shared among {shards} ranks, and Accelerate would shard "
-            f"them twice and lose data; instead of accelerator.prepare(loader), {_USE_PREPARE}"
+            f"them twice and lose data; instead of accelerator.prepare(loader), {_USE_WRAPPER}"
         )
     incomplete_round = count % dealer.num_processes and not dealer.split_batches
     if dealer.even_batches and (incomplete_round or has_short_batch):
         warnings.warn(
             "Accelerate will repeat samples to even out its processes; "
-            f"to see each sample once, {_USE_PREPARE}",
+            f"to see each sample once, {_USE_WRAPPER}",
             stacklevel=2,
         )
 
@@ -91,7 +96,7 @@ def _check_skipping(epoch: int, start: int) -> None:
     if loader is not None and loader.iteration != epoch:
         raise RuntimeError(
             f"Accelerate is resuming epoch {loader.iteration}, but its set_epoch has not reached "
-            f"the sampler, which is at epoch {epoch}; {_USE_PREPARE}"
+            f"the sampler, which is at epoch {epoch}; {_USE_WRAPPER}"
         )
 
 
@@ -103,7 +108,7 @@ def _check_lightning_position(fit_loop: Any, start: int) -> None:
     if mid_epoch and alone and done != start:
         raise RuntimeError(
             f"Lightning resumes at batch {done}, but the sampler at batch {start}, "
-            f"which loses samples; resume on as many devices as before, and {_USE_PREPARE}"
+            f"which loses samples; resume on as many devices as before, and {_USE_WRAPPER}"
         )
 
 
@@ -112,7 +117,7 @@ def _check_lightning_sharding(fit_loop: Any, shards: int) -> None:
     if replicas > 1 and shards == 1:
         warnings.warn(
             f"nothing shares these batches among Lightning's {replicas} ranks; unless each rank "
-            f"has data of its own, {_USE_PREPARE}",
+            f"has data of its own, {_USE_WRAPPER}",
             stacklevel=2,
         )
 
