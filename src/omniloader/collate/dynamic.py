@@ -105,9 +105,7 @@ class DynamicCollator:
     def _sequence_keys(self, columns: dict[str, list[Any]]) -> list[str]:
         keys = self._keys
         if keys is None:
-            keys = [key for key, values in columns.items() if is_sequence(values)]
-            # One flag for the whole value is how OmniLoader marks a vector that has no time axis.
-            keys = [key for key in keys if getattr(columns.get(f"{key}_mask", [0])[0], "ndim", 1)]
+            keys = [key for key in columns if _has_time_axis(key, columns)]
             self._check_options(keys)
         for key in keys:
             if key not in columns:
@@ -169,9 +167,8 @@ class DynamicCollator:
             for flag, length in zip(flags, rows.lengths.tolist(), strict=True)
         ]
         given = Ragged.of(name, flags)
-        if (wrong := np.flatnonzero(given.lengths != rows.lengths)).size or given.pieces[
-            0
-        ].ndim > 1:
+        wrong = np.flatnonzero(given.lengths != rows.lengths)
+        if wrong.size or given.pieces[0].ndim > 1:
             i = wrong[0] if wrong.size else 0
             raise ValueError(
                 f"{name!r} in sample {i} must have one flag for each of the {rows.lengths[i]} "
@@ -198,6 +195,12 @@ class DynamicCollator:
             return self._specs[key].placeholder
         is_integer = not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
         return IGNORE_INDEX if key == "labels" and is_integer else 0
+
+
+def _has_time_axis(key: str, columns: dict[str, list[Any]]) -> bool:
+    # One flag for the whole value is how OmniLoader marks a vector that has no time axis.
+    mask = columns.get(f"{key}_mask", [None])[0]
+    return is_sequence(columns[key]) and getattr(mask, "ndim", None) != 0
 
 
 def _all_false(masks: list[Any]) -> bool:
