@@ -16,7 +16,7 @@ plugins:
   - mkdocstrings:
       handlers:
         python:
-          paths: [src]
+          paths: [.]
           options:
             filters: ["!^_"]
             heading_level: 3

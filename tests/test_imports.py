@@ -4,7 +4,7 @@ import ast
 
 from tests.helpers import ROOT
 
-SOURCE = ROOT / "src/omniloader"
+SOURCE = ROOT / "omniloader"
 FRAMEWORKS = {"accelerate", "datasets", "lightning", "pyarrow", "torchdata", "transformers"}
 
 
@@ -28,4 +28,4 @@ def test_only_integrations_import_a_framework():
 
 def test_planning_needs_no_torch_and_regimes_nothing_of_the_package():
     assert packages_of(SOURCE.glob("sampling/_planning/*.py")) & {"numpy", "torch"} == {"numpy"}
-    assert "omniloader" not in packages_of([SOURCE / "collate/regimes.py"])
+    assert "omniloader" not in packages_of([SOURCE / "_core/regimes.py"])

@@ -1,0 +1,1 @@
+"""The arithmetic of batching: NumPy only, and no state."""
