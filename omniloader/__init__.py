@@ -46,6 +46,11 @@ from omniloader.sampling import (
     epoch_seed,
 )
 
+# isort: split
+from omniloader.collate import *  # noqa: F403
+from omniloader.data import *  # noqa: F403
+from omniloader.streaming import *  # noqa: F403
+
 __all__ = [
     "AnnealedTemperatureStrategy",
     "CanonicalGroupBatchSampler",

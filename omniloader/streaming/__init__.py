@@ -1,0 +1,1 @@
+"""Batching data that is too big to index."""
