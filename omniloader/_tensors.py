@@ -9,6 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+IGNORE_INDEX = -100  # what torch's losses skip
+LABEL_KEYS = ("labels", "shift_labels")
+
+
+def is_integer(dtype: torch.dtype) -> bool:
+    return not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
+
+
+def is_label(key: object, dtype: torch.dtype) -> bool:
+    """Say whether `key` holds class indices, which a loss takes as int64 and skips at -100."""
+    return key in LABEL_KEYS and is_integer(dtype)
+
 
 def is_array(value: object) -> bool:
     """Say whether `value` is a tensor or a NumPy array of numbers."""
@@ -17,12 +29,15 @@ def is_array(value: object) -> bool:
     )
 
 
+def is_hollow(value: Any) -> bool:
+    """Say whether `value` is a list that holds nothing, or only such lists."""
+    return isinstance(value, list | tuple) and all(map(is_hollow, value))
+
+
 def is_numeric(value: Any) -> bool:
-    """Say whether `value` is a number, an array, or a (nested) list that starts with one."""
+    """Say whether `value` is a number, an array, or a list that is empty or starts with one."""
     while isinstance(value, list | tuple):
-        if not value:
-            return True
-        value = value[0]
+        value = next((item for item in value if not is_hollow(item)), 0)
     return is_array(value) or isinstance(value, Number | np.bool_)
 
 
@@ -47,7 +62,7 @@ def to_tensor(value: Any, what: str, dtype: torch.dtype | None = None) -> Tensor
     return cast
 
 
-def check_fill(key: str, fill: float, dtype: torch.dtype) -> None:
+def check_fill(key: object, fill: float, dtype: torch.dtype) -> None:
     if fill == 0 or dtype.is_floating_point or dtype.is_complex:
         return
     low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)

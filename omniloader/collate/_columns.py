@@ -1,68 +1,107 @@
-"""One key's values across a batch: gathering, stacking and padding them."""
+"""One key's values across a batch: gathering them, and joining them without padding."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from omniloader._checks import Array
-from omniloader._tensors import check_fill, has_axis, is_array, is_numeric, to_tensor
-
-IGNORE_INDEX = -100  # what torch's losses skip
-_SMALL_ROW = 1024  # elements; above it, a copy for each sample beats one masked scatter
-_NUMPY_DTYPES = (torch.int64, torch.int32, torch.bool, torch.float32)
+from omniloader._tensors import IGNORE_INDEX as IGNORE_INDEX
+from omniloader._tensors import has_axis, is_array, is_hollow, is_label, is_numeric, to_tensor
+from omniloader.collate import _memory
+from omniloader.collate.rules import Key
 
 
-def columns_of(samples: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
+def columns_of(samples: Sequence[Mapping[Any, Any]]) -> dict[Any, list[Any]]:
     """Return each key's values, with `None` where a sample lacks the key."""
     if not len(samples):
         raise ValueError("cannot collate an empty batch")
-    keys: dict[str, Any] = {}
-    for sample in samples:
-        if type(sample) is not dict and not isinstance(sample, Mapping):
-            raise TypeError(f"samples must be dicts, got a {type(sample).__name__}")
+    if set(map(type, samples)) == {dict} and len(set(map(len, samples))) == 1:
+        try:
+            return {key: [sample[key] for sample in samples] for key in samples[0]}
+        except KeyError:
+            pass  # as many keys, but not the same ones
+    keys: dict[Any, Any] = {}
+    for i, sample in enumerate(samples):
+        if not isinstance(sample, Mapping):
+            raise TypeError(f"samples must be dicts, but sample {i} is a {type(sample).__name__}")
         keys |= sample
     return {key: [sample.get(key) for sample in samples] for key in keys}
 
 
 def exemplar(values: list[Any]) -> Any:
     """Return the first value that tells what kind they all are."""
-    return next(filter(_tells, values), values[0])
+    return next(filter(tells_kind, values), values[0])
 
 
-def _tells(value: Any) -> bool:
-    return value is not None and not (isinstance(value, list | tuple) and not value)
+def tells_kind(value: Any) -> bool:
+    """`None` and an empty list do not say whether a column holds numbers."""
+    return value is not None and not is_hollow(value)
 
 
 def is_sequence(values: list[Any]) -> bool:
+    """Say whether the values are known to be numbers with an axis."""
     if isinstance(values[0], Tensor):
         return values[0].ndim > 0
     first = exemplar(values)
-    return is_numeric(first) and has_axis(first)
+    return tells_kind(first) and is_numeric(first) and has_axis(first)
 
 
-def require_all(key: str, values: list[Any]) -> None:
+def is_blank(values: list[Any]) -> bool:
+    """Say whether the values are all empty lists, which may stand for numbers or for strings."""
+    return all(map(is_hollow, values))
+
+
+def require_key(key: Key, keys: Collection[Key]) -> None:
+    if key not in keys:
+        raise ValueError(f"sample 0 lacks the key {key!r}; its keys are {list(keys)}")
+
+
+def require_all(key: Key, values: list[Any]) -> None:
     for i, value in enumerate(values):
         if value is None:
             raise ValueError(f"sample {i} lacks the key {key!r}, which the batch needs")
 
 
-def stack(key: str, values: list[Any], dtype: torch.dtype | None = None) -> Tensor:
-    tensors = _tensors(key, values, dtype)
-    for i, tensor in enumerate(tensors):
-        if tensor.shape != tensors[0].shape:
-            raise ValueError(
-                f"{key!r} has shape {tuple(tensor.shape)} in sample {i} but "
-                f"{tuple(tensors[0].shape)} in sample 0; to pad it, make it one of "
-                "DynamicCollator's sequence keys"
-            )
-    return torch.stack(tensors)
+def tensors_of(key: Key, values: list[Any], dtype: torch.dtype | None) -> list[Tensor]:
+    if dtype is None and set(map(type, values)) == {Tensor}:
+        return values
+    require_all(key, values)
+    return [_tensor(key, i, value, dtype) for i, value in enumerate(values)]
 
 
-def stack_or_list(key: str, values: list[Any], may_lack: bool) -> Any:
+def promoted(tensors: list[Tensor]) -> list[Tensor]:
+    """Return the tensors in the one dtype that holds them all."""
+    dtypes = {tensor.dtype for tensor in tensors}
+    if len(dtypes) == 1:
+        return tensors
+    return [tensor.to(reduce(torch.promote_types, dtypes)) for tensor in tensors]
+
+
+def for_loss(key: Key, value: Any) -> Any:
+    """Return integer labels as int64, and anything else as it is."""
+    return value.long() if isinstance(value, Tensor) and is_label(key, value.dtype) else value
+
+
+def stack(key: Key, values: list[Any], dtype: torch.dtype | None = None) -> Tensor:
+    tensors = tensors_of(key, values, dtype)
+    check_shapes(key, dict(enumerate(tensor.shape for tensor in tensors)), free=())
+    return _memory.stack(promoted(tensors))
+
+
+def concat(key: Key, values: list[Any], axis: int, dtype: torch.dtype | None) -> Tensor | None:
+    given = {i: _tensor(key, i, v, dtype) for i, v in enumerate(values) if tells_kind(v)}
+    # A formatted Hugging Face dataset turns [] into an empty tensor of any dtype.
+    tensors = {i: tensor for i, tensor in given.items() if tensor.shape != (0,)}
+    if not tensors:
+        return None
+    shapes = {i: tensor.shape for i, tensor in tensors.items()}
+    check_shapes(key, shapes, free=positive_axes(key, (axis,), shapes))
+    return _memory.cat(promoted(list(tensors.values())), axis)
+
+
+def stack_or_list(key: Key, values: list[Any], may_lack: bool) -> Any:
     """Stack arrays and numbers, and list the rest. `may_lack` lets some samples lack a number."""
     first = exemplar(values)
     if is_array(first):
@@ -75,98 +114,54 @@ def stack_or_list(key: str, values: list[Any], may_lack: bool) -> Any:
     return to_tensor(values, repr(key)) if is_plain else stack(key, values)
 
 
-class Ragged:
-    """Sequences that agree in all but length: as one tensor if they are small, else apart."""
-
-    def __init__(self, key: str, pieces: list[Tensor], lengths: list[int]) -> None:
-        self.key, self.pieces, self.dtype = key, pieces, pieces[0].dtype
-        self.lengths, self.longest = np.fromiter(lengths, np.int64, len(lengths)), max(lengths)
-
-    @classmethod
-    def of(cls, key: str, values: list[Any], dtype: torch.dtype | None = None) -> "Ragged":
-        if (
-            type(values[0]) is list
-            and set(map(type, values)) == {list}
-            and _starts_with_number(exemplar(values))
-        ):
-            flat: list[Any] = []
-            for value in values:
-                flat += value
-            try:
-                joined = to_tensor(flat, repr(key), dtype)
-                return cls(key, [joined], list(map(len, values)))
-            except ValueError:
-                pass  # converting them one by one names the sample
-        tensors = _tensors(key, values, dtype)
-        sizes = lengths = list(map(Tensor.numel, tensors))
-        if set(map(Tensor.dim, tensors)) != {1}:
-            lengths = _lengths_of_one_step_shape(key, [tuple(tensor.shape) for tensor in tensors])
-        if 0 in lengths:  # an empty list has no dtype of its own to contribute
-            like = max(tensors, key=lambda tensor: (len(tensor), tensor.ndim))
-            if not any(lengths) and dtype is None and not is_array(values[0]):
-                like = like.long()
-            tensors = [tensor if len(tensor) else like[:0] for tensor in tensors]
-        if sum(sizes) <= _SMALL_ROW * len(sizes):
-            tensors = [torch.cat(tensors)]
-        elif len(dtypes := {tensor.dtype for tensor in tensors}) > 1:
-            tensors = [tensor.to(reduce(torch.promote_types, dtypes)) for tensor in tensors]
-        return cls(key, tensors, lengths)
-
-    def to(self, dtype: torch.dtype) -> "Ragged":
-        return Ragged(self.key, [piece.to(dtype) for piece in self.pieces], self.lengths.tolist())
-
-    def joined(self) -> Tensor:
-        return torch.cat(self.pieces)
-
-    def mask(self, width: int, left: bool = False) -> Array:
-        """Return where, in rows of `width`, the samples' own steps are."""
-        # Each row is a window on one run of true and false, which beats comparing every cell.
-        run = np.arange(2 * width) >= width if left else np.arange(2 * width) < width
-        windows = np.ndarray((width + 1, width), bool, run, strides=(1, 1))
-        lengths = self.lengths if self.longest <= width else np.minimum(self.lengths, width)
-        return windows[lengths if left else width - lengths]
-
-    def padded(self, mask: Array, fill: float, left: bool = False) -> Tensor:
-        """Return a new tensor: the samples where `mask` is, cropped to it, and `fill` around."""
-        first, width = self.pieces[0], mask.shape[1]
-        check_fill(self.key, fill, first.dtype)
-        shape = (*mask.shape, *first.shape[1:])
-        plain = first.dtype in _NUMPY_DTYPES and first.is_cpu and not first.requires_grad
-        if len(self.pieces) == 1 and plain and self.longest <= width:
-            steps = first.numpy()
-            cells = np.empty(shape, steps.dtype)
-            cells.fill(fill)
-            cells[mask] = steps
-            return torch.from_numpy(cells)
-        lengths = self.lengths.tolist()
-        pieces = first.split(lengths) if len(self.pieces) == 1 else self.pieces
-        blank = first.new_full((max(width - min(lengths), 0), *shape[2:]), fill)
-        parts = []
-        for piece, length in zip(pieces, lengths, strict=True):
-            row = [piece[:width]] if length >= width else [piece, blank[: width - length]]
-            parts += row[::-1] if left else row
-        return torch.cat(parts).view(shape)
-
-
-def _starts_with_number(value: list[Any]) -> bool:
-    return bool(value) and not has_axis(value[0])
-
-
-def _tensors(key: str, values: list[Any], dtype: torch.dtype | None) -> list[Tensor]:
-    if dtype is None and set(map(type, values)) == {Tensor}:
-        return values
-    require_all(key, values)
-    return [to_tensor(value, f"{key!r} in sample {i}", dtype) for i, value in enumerate(values)]
-
-
-def _lengths_of_one_step_shape(key: str, shapes: list[tuple[int, ...]]) -> list[int]:
-    known = next(i for i, shape in enumerate(shapes) if shape != (0,))  # [] fits any step
-    for i, shape in enumerate(shapes):
+def positive_axes(key: Key, axes: Sequence[int], shapes: Mapping[int, Sequence[int]]) -> list[int]:
+    """Return `axes` counted from the front. `shapes` has the shape of each sample, by index."""
+    for i, shape in shapes.items():
         if not shape:
-            raise ValueError(f"{key!r} is a scalar in sample {i}, and has no axis to pad")
-        if shape[1:] != shapes[known][1:] and shape != (0,):
+            raise ValueError(f"{key!r} is a scalar in sample {i}, and has no axis to pad or join")
+        if not -len(shape) <= min(axes) <= max(axes) < len(shape):
             raise ValueError(
-                f"{key!r} has shape {shape} in sample {i} but "
-                f"{shapes[known]} in sample {known}; only the first axis may differ"
+                f"{key!r} has shape {tuple(shape)} in sample {i}, which has no axis "
+                f"{max(axes) if max(axes) >= len(shape) else min(axes)}"
             )
-    return [shape[0] for shape in shapes]
+    positive = [axis % len(shape) for axis in axes]
+    if len(set(positive)) < len(axes):
+        raise ValueError(f"axis={axes} names one axis of {key!r} twice")
+    return positive
+
+
+def check_shapes(key: Key, shapes: Mapping[int, Sequence[int]], free: Collection[int]) -> None:
+    """Refuse shapes that differ outside the `free` axes, and name the rule that pads them."""
+    distinct = set(shapes.values())
+    sizes = enumerate(zip(*distinct, strict=False))
+    varying = [axis for axis, each in sizes if len(set(each)) > 1]
+    same_rank = len(set(map(len, distinct))) == 1
+    if same_rank and all(axis in free for axis in varying):
+        return
+
+    def fixed(i: int) -> list[int | None]:
+        return [None if axis in free else size for axis, size in enumerate(shapes[i])]
+
+    first = next(iter(shapes))
+    odd = next(i for i in shapes if fixed(i) != fixed(first))
+    remedy = "give every sample the same number of axes"
+    if same_rank:
+        axes = [-1] if varying == [len(shapes[first]) - 1] != [0] else varying
+        remedy = (
+            f"to pad it, use rules={{{key!r}: Pad(axis={tuple(axes) if axes[1:] else axes[0]})}}"
+        )
+    raise ValueError(
+        f"{key!r} has shape {tuple(shapes[odd])} in sample {odd} but "
+        f"{tuple(shapes[first])} in sample {first}; {remedy}"
+    )
+
+
+def _tensor(key: Key, index: int, value: Any, dtype: torch.dtype | None) -> Tensor:
+    try:
+        return to_tensor(value, f"{key!r} in sample {index}", dtype)
+    except ValueError as error:
+        is_rows = isinstance(value, list | tuple) and all(map(has_axis, value))
+        if is_rows and len(set(map(len, value))) > 1:
+            remedy = f"to pad a ragged list, use rules={{{key!r}: Pad(axis=(0, 1))}}"
+            raise ValueError(f"{error}; {remedy}") from None
+        raise

@@ -1,6 +1,6 @@
 """The collator for packs: samples end to end in one row."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,32 +8,45 @@ import torch
 from torch import Tensor
 
 from omniloader._checks import whole_number, whole_number_or_none
-from omniloader._tensors import check_fill
-from omniloader.collate._columns import (
-    IGNORE_INDEX,
-    Ragged,
-    columns_of,
-    is_sequence,
-    stack_or_list,
-)
+from omniloader._tensors import IGNORE_INDEX, LABEL_KEYS, has_axis
+from omniloader.collate._columns import is_blank, is_sequence, require_key, stack_or_list
+from omniloader.collate._levels import Level, loaded
+from omniloader.collate._pack import Pack
+from omniloader.collate._rows import Rows
+from omniloader.collate.dynamic import DynamicCollator
+from omniloader.collate.rules import Key, Rules, checked_rules
 
 __all__ = ["PackedCollator"]
+
+_LOSS_MASKS = ("completion_mask", "assistant_masks")
 
 
 class PackedCollator:
     """Join a batch into one `[1, T]` row, as a transformers causal language model takes it.
 
-    The batch holds `key`; `labels` (the samples' own, else their tokens; -100 on each sample's
-    first token and on padding); `position_ids` that restart at each sample; `cu_seq_lens_q/k` and
-    `max_length_q/k`; and `use_cache=False`. It has no `attention_mask`. With one, or with the
-    cache, the samples would silently see each other. Other per-token keys are joined alike,
-    numbers are stacked, and the rest is listed.
+    The batch is a dict. It holds `key`; `labels` (the samples' own, else their tokens; -100 on each
+    sample's first token and on padding); `position_ids` (the samples' own, else restarting at each
+    sample); `cu_seq_lens_q/k` and `max_length_q/k`; and `use_cache=False`. It has no 2-D
+    `attention_mask`: with one, or with the cache, the samples would silently see each other. Other
+    per-token keys are joined alike, numbers are stacked, and the rest is listed.
+
+    Each argument is kept as an attribute.
 
     Args:
-        key: The key of the tokens.
+        key: The key of the tokens, or their position in a tuple.
         pad_to: Pad the row to this length, with a segment of its own. A longer batch is an error.
         pad_value: The token to pad with.
         position_start: The position of each sample's first token.
+        rules: `Pad`, `Stack`, `Concat` or `Keep` for the keys that are not one entry for each
+            token, as in `DynamicCollator`.
+        skip_none: Leave out samples that are `None`. If all are, the batch is `None`.
+        multiple_of: Pad every sample to a multiple of this, for context parallelism. The
+            boundaries count that padding, and it carries no loss.
+        seq_idx: Add `seq_idx`, each token's segment, for convolutional and state-space layers.
+        block_mask: Add a causal, additive `[1, 1, T, T]` `attention_mask`, for models that do not
+            find the boundaries in the positions.
+        loss_masks: Per-token keys that are 0 where a token is no target. They apply to `labels`
+            and `shift_labels`, as `labels_mask` always does. A sample may lack them.
 
     Examples:
         >>> batch = PackedCollator()([{"input_ids": [7, 8, 9]}, {"input_ids": [5, 6]}])
@@ -43,69 +56,123 @@ class PackedCollator:
 
     def __init__(
         self,
-        key: str = "input_ids",
+        key: Key = "input_ids",
         *,
         pad_to: int | None = None,
         pad_value: float = 0,
         position_start: int = 0,
+        rules: Rules | None = None,
+        skip_none: bool = False,
+        multiple_of: int = 1,
+        seq_idx: bool = False,
+        block_mask: bool = False,
+        loss_masks: Iterable[Key] = _LOSS_MASKS,
     ) -> None:
-        self._key, self._pad_value = key, pad_value
-        self._pad_to = whole_number_or_none("pad_to", pad_to)
-        self._position_start = whole_number("position_start", position_start, 0)
-
-    def __call__(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        """Return the row of `samples`."""
-        columns = columns_of(samples)
-        if self._key not in columns:
-            raise ValueError(f"sample 0 lacks the key {self._key!r}; its keys are {list(columns)}")
-        tokens = Ragged.of(self._key, columns.pop(self._key))
-        if tokens.longest == 1 and tokens.pieces[0].ndim > 1 and not tokens.dtype.is_floating_point:
-            raise ValueError(f"{self._key!r} has shape (1, T); drop the tokenizer's batch axis")
-        total = int(tokens.lengths.sum())
-        width = self._pad_to or total
-        if total > width:
-            raise ValueError(
-                f"the batch has {total} tokens, more than pad_to={width}; "
-                "make pad_to at least the sampler's max_tokens"
+        if isinstance(loss_masks, str) or not isinstance(loss_masks, Iterable):
+            raise TypeError(
+                f"loss_masks must list keys, such as ['completion_mask'] or [], got {loss_masks!r}"
             )
-        segments = np.append(tokens.lengths, width - total)
-        segments = segments[segments > 0]
-        boundaries = np.append(0, np.cumsum(segments))
+        self.key, self.pad_value = key, pad_value
+        self.pad_to = whole_number_or_none("pad_to", pad_to)
+        self.position_start = whole_number("position_start", position_start, 0)
+        self.rules = checked_rules(rules)
+        self.multiple_of = whole_number("multiple_of", multiple_of)
+        self.skip_none, self.seq_idx, self.block_mask = skip_none, seq_idx, block_mask
+        self.loss_masks = tuple(loss_masks)
+        if (self.pad_to or 0) % self.multiple_of:
+            raise ValueError(f"pad_to={pad_to} must be a multiple of multiple_of={multiple_of}")
+        for name in self.rules.keys() & {key, "attention_mask"}:
+            raise ValueError(f"rules names {name!r}, which the pack itself decides; leave it out")
 
-        def per_token(key: str) -> Ragged:
-            rows = Ragged.of(key, columns.pop(key))
-            for i in np.flatnonzero(rows.lengths != tokens.lengths):
-                raise ValueError(
-                    f"{key!r} has {rows.lengths[i]} entries in sample {i}, "
-                    f"but {self._key!r} has {tokens.lengths[i]}"
-                )
-            return rows
-
-        for mask in ("attention_mask", f"{self._key}_mask"):
-            if mask in columns and not per_token(mask).joined().all():
+    def __call__(self, samples: Sequence[Any]) -> Any:
+        """Return the row of `samples`."""
+        if (kept := loaded(samples, self.skip_none)) is None:
+            return None
+        level = Level(kept, self.rules)
+        rules = {level.key(name): rule for name, rule in self.rules.items()}
+        columns = {key: values for key, values in level.columns.items() if key not in rules}
+        key = level.key(self.key)
+        require_key(key, columns)
+        tokens = _tokens(key, columns.pop(key))
+        pack = Pack(tokens, self.multiple_of, self.pad_to)
+        for mask in columns.keys() & {"attention_mask", f"{key}_mask"}:
+            if not torch.cat(pack.per_token(mask, columns.pop(mask)).pieces).all():
                 raise ValueError(f"a sample's {mask} holds zeros; pack samples without padding")
-        batch: dict[str, Any] = {self._key: _row(tokens, width, self._pad_value)}
-        labels = per_token("labels") if "labels" in columns else tokens
-        labels = labels if labels.dtype.is_floating_point else labels.to(torch.int64)
-        batch["labels"] = _row(labels, width, IGNORE_INDEX)
-        batch["labels"][0, boundaries[:-1]] = IGNORE_INDEX  # the sample before must not predict it
-        if "labels_mask" in columns:
-            batch["labels"][_row(per_token("labels_mask"), width, 0) == 0] = IGNORE_INDEX
-        for key, values in list(columns.items()):
-            if is_sequence(values):
-                batch[key] = _row(per_token(key), width, 0)
+        masks = self._loss_masks(pack, level)
+        positions = pack.positions(self.position_start, columns.pop("position_ids", None))
+
+        batch: dict[Any, Any] = {key: pack.row(tokens, self.pad_value)}
+        for name in LABEL_KEYS:
+            if name in columns or (name == "labels" and name not in rules):
+                rows = pack.per_token(name, columns.pop(name)) if name in columns else tokens
+                batch[name] = _targets(pack, rows, masks.values(), shift=name == "shift_labels")
+        columns.pop("labels_mask", None)
+        for name, values in columns.items():
+            if name in masks:
+                batch[name] = masks[name]
+            elif is_sequence(values) or (is_blank(values) and not pack.lengths.any()):
+                batch[name] = pack.row(pack.per_token(name, values), 0)
             else:
-                batch[key] = stack_or_list(key, values, may_lack=False)
-        positions = np.arange(width) - np.repeat(boundaries[:-1], segments) + self._position_start
-        batch["position_ids"] = torch.from_numpy(positions)[None]
+                batch[name] = stack_or_list(name, values, may_lack=False)
+        batch |= {"position_ids": positions} | self._boundaries(pack)
+        return batch | _by_rule(level, rules, len(kept)) if rules else batch
+
+    def _loss_masks(self, pack: Pack, level: Level) -> dict[Key, Tensor]:
+        """Return the row of each loss mask that a sample has. One that lacks it is all targets."""
+        names = [level.key(name) for name in self.loss_masks]
+        if set(names) - set(_LOSS_MASKS) and not level.columns.keys() & names:
+            raise ValueError(
+                f"loss_masks names {names}, but the samples' keys are {list(level.columns)}; "
+                "where a sample has no mask, give None"
+            )
+        rows: dict[Key, Tensor] = {}
+        for name in ("labels_mask", *names):
+            flags = level.columns.get(name, [])
+            if any(own is not None for own in flags):
+                pairs = zip(flags, pack.lengths.tolist(), strict=True)
+                flags = [[True] * length if own is None else own for own, length in pairs]
+                rows[name] = pack.row(pack.per_token(name, flags), 0)
+        return rows
+
+    def _boundaries(self, pack: Pack) -> dict[str, Any]:
+        told: dict[str, Any] = {}
         for side in "qk":
-            batch[f"cu_seq_lens_{side}"] = torch.from_numpy(boundaries.astype(np.int32))
-            batch[f"max_length_{side}"] = int(segments.max(initial=0))
-        return batch | {"use_cache": False}
+            told[f"cu_seq_lens_{side}"] = torch.from_numpy(pack.boundaries.astype(np.int32))
+            told[f"max_length_{side}"] = int(pack.segments.max(initial=0))
+        if self.seq_idx:
+            told["seq_idx"] = pack.seq_idx()
+        if self.block_mask:
+            told["attention_mask"] = pack.block_mask()
+        return told | {"use_cache": False}
 
 
-def _row(rows: Ragged, width: int, fill: float) -> Tensor:
-    check_fill(rows.key, fill, rows.dtype)
-    first = rows.pieces[0]
-    padding = first.new_full((width - int(rows.lengths.sum()), *first.shape[1:]), fill)
-    return torch.cat([*rows.pieces, padding])[None]
+def _tokens(key: Key, values: list[Any]) -> Rows:
+    try:
+        tokens = Rows.of(key, values)
+    except ValueError as error:
+        if all(has_axis(value) and len(value) == 1 for value in values):
+            raise ValueError(f"{key!r} has shape (1, T); drop the batch axis") from error
+        raise
+    if tokens.longest == [1] and tokens.pieces[0].ndim > 1 and not tokens.dtype.is_floating_point:
+        raise ValueError(f"{key!r} has shape (1, T); drop the tokenizer's batch axis")
+    return tokens
+
+
+def _targets(pack: Pack, rows: Rows, masks: Iterable[Tensor], shift: bool) -> Tensor:
+    """Return a row of labels. With `shift`, each cell is the label of the token after it."""
+    targets = pack.row(rows if rows.dtype.is_floating_point else rows.to(torch.int64), IGNORE_INDEX)
+    if not shift:
+        targets[0, pack.boundaries[:-1]] = IGNORE_INDEX  # the sample before must not predict it
+    for mask in masks:
+        hidden = mask == 0
+        if shift:
+            hidden[0, ~pack.is_token | (pack.offsets == 0)] = False
+            hidden = hidden.roll(-1, 1)
+        targets[hidden] = IGNORE_INDEX
+    return targets
+
+
+def _by_rule(level: Level, rules: Rules, size: int) -> dict[Any, Any]:
+    columns = {key: values for key, values in level.columns.items() if key in rules}
+    samples = [{key: values[i] for key, values in columns.items()} for i in range(size)]
+    return DynamicCollator(rules=rules)(samples)

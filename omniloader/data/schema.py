@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from omniloader._checks import whole_number, whole_number_or_none
-from omniloader._tensors import check_fill
+from omniloader._tensors import IGNORE_INDEX, check_fill, is_label
 
 __all__ = ["DatasetSchema", "TensorSpec", "UnifiedSchema"]
 
@@ -22,7 +22,9 @@ class TensorSpec:
         shape: The shape of the value or, for a sequence, of one step. By default, a scalar.
         time_dim: Makes the key a sequence, and is its length under the fixed regime.
         dtype: A torch dtype, or its name.
-        placeholder: The fill for padding, and for samples that lack the key.
+        placeholder: The fill for padding, and for samples that lack the key. By default it is 0,
+            but -100 for integer `labels`, so that a loss skips it. An unsigned sequence of labels
+            becomes int64 to hold that.
 
     Examples:
         >>> TensorSpec("audio", feature_dim=80, time_dim=1000).value_shape
@@ -45,7 +47,7 @@ class TensorSpec:
         shape: Sequence[int] | None = None,
         time_dim: int | None = None,
         dtype: torch.dtype | str = torch.float32,
-        placeholder: float = 0.0,
+        placeholder: float | None = None,
     ) -> None:
         if not isinstance(name, str) or not name:
             raise ValueError(f"name must be a non-empty string, got {name!r}")
@@ -61,6 +63,10 @@ class TensorSpec:
         known = getattr(torch, dtype.removeprefix("torch."), 0) if isinstance(dtype, str) else dtype
         if not isinstance(known, torch.dtype):
             raise ValueError(f"dtype of {name!r} must be a torch dtype or its name, got {dtype!r}")
+        if placeholder is None:
+            placeholder = 0.0
+            if is_label(name, known) and (known.is_signed or time_dim is not None):
+                placeholder, known = IGNORE_INDEX, known if known.is_signed else torch.int64
         check_fill(name, placeholder, known)
         vars(self).update(
             name=name,

@@ -12,8 +12,10 @@ from omniloader import (
     DynamicCollator,
     FixedLength,
     NativeLength,
+    OmniLoader,
     TensorSpec,
     TieredLength,
+    pad_collate,
     unified_collate,
 )
 
@@ -172,3 +174,70 @@ def test_mismatches_name_the_key_and_the_sample(samples, options, message):
 def test_unified_collate_refuses_unequal_shapes():
     with pytest.raises(ValueError, match=r"'x' has shape \(3,\) in sample 1"):
         unified_collate([{"x": torch.ones(2)}, {"x": torch.ones(3)}])
+
+
+@pytest.mark.parametrize("key", ["labels", "shift_labels"])
+@pytest.mark.parametrize("dtype", ["int64", "int16", "uint8"])
+def test_padding_never_becomes_a_target_unasked(key, dtype):
+    schema = DatasetSchema(targets=[TensorSpec(key, time_dim=2, dtype=dtype)])
+    samples, expected = [{key: [1, 2]}, {key: [3]}], [[1, 2], [3, -100]]
+    assert collated(samples)[key] == collated(samples, schema=schema)[key] == expected
+    data = OmniLoader([[*samples, {key: None}]], [schema])
+    assert unified_collate(list(data))[key].tolist() == [*expected, [-100, -100]]
+    asked = DatasetSchema(targets=[TensorSpec(key, time_dim=2, dtype=dtype, placeholder=0)])
+    assert collated(samples, schema=asked)[key] == [[1, 2], [3, 0]]
+
+
+@pytest.mark.parametrize("labels", [np.int32(1), np.ones(2, np.int32), torch.ones(2).short()])
+def test_integer_labels_reach_the_loss_as_int64(labels):
+    samples = [{"x": np.ones(2, np.int32), "labels": labels}] * 2
+    for collate in (DynamicCollator(), DynamicCollator(keys=["x"])):
+        batch = collate(samples)
+        assert (batch["labels"].dtype, batch["x"].dtype) == (torch.int64, torch.int32)
+    assert pad_collate([([1], labels)])[3].dtype == torch.int64
+
+
+def test_nothing_overwrites_a_mask_or_lengths():
+    masks = {"a": "mask", "b": "mask"}
+    equal = [{"a": [1, 2], "b": [3, 4], "mask": [0, 1]}]
+    assert collated(equal, masks=masks)["mask"] == [[0, 1]]
+    with pytest.raises(ValueError, match="two different values under 'mask'"):
+        collated([{"a": [1, 2], "b": [3]}, {"a": [1], "b": [3, 4]}], masks=masks)
+    with pytest.raises(ValueError, match="which is a sequence"):
+        DynamicCollator(masks={"a": "a"})
+    cropped = collated([{"a": [1, 2], "a_lengths": 2}], lengths=True, regime=FixedLength(1))
+    assert cropped["a_lengths"] == [1]
+    with pytest.raises(ValueError, match="a_lengths=1, which lengths=True would replace with 2"):
+        collated([{"a": [1, 0], "a_lengths": 1}], lengths=True)
+
+
+@pytest.mark.parametrize("words", [[[], []], [[[]], [[]]], [[[], ["a"]], []], [[], None]])
+def test_a_column_of_strings_stays_a_list_when_its_lists_are_empty(words):
+    batch = DynamicCollator()([{"x": [1], "words": each} for each in words])
+    assert (batch["words"], list(batch)) == (words, ["x", "x_mask", "words"])
+
+
+def test_empty_lists_are_padded_where_they_are_known_to_be_numbers():
+    batch = DynamicCollator(pad_values={"y": 1})([{"x": [1], "y": [], "labels": []}])
+    assert batch["y"].shape == batch["labels"].shape == (1, 0)
+
+
+def test_positions_count_real_tokens_on_either_side():
+    def positions(samples, **options):
+        return collated(samples, position_ids=True, **options)["position_ids"]
+
+    samples = [{"input_ids": [7, 8, 9]}, {"input_ids": [5, 0]}]
+    assert positions(samples, masks=False) == [[0, 1, 2], [0, 1, 0]]
+    assert positions(samples, side="left") == [[0, 1, 2], [0, 0, 1]]
+    assert positions([{"input_ids": [0, 5, 6], "attention_mask": [0, 1, 1]}]) == [[0, 0, 1]]
+    assert positions([{"input_ids": [5, 6], "position_ids": [8, 9]}]) == [[8, 9]]
+    with pytest.raises(ValueError, match="the sequence 'input_ids'"):
+        positions([{"tokens": [1]}])
+
+
+def test_unreadable_samples_are_left_out_only_if_asked():
+    samples = [{"x": [1]}, None, {"x": [2, 3]}]
+    assert collated(samples, skip_none=True)["x"] == [[1, 0], [2, 3]]
+    assert DynamicCollator(skip_none=True)([None, None]) is None
+    with pytest.raises(TypeError, match=r"sample 1 is None.*skip_none=True"):
+        collated(samples)

@@ -1,0 +1,47 @@
+"""Where a batch is built.
+
+A DataLoader worker hands tensors over in shared memory, and first copies there any that are not.
+Building a large batch in shared memory saves that copy.
+"""
+
+from collections.abc import Sequence
+from math import prod
+
+import torch
+from torch import Tensor
+from torch.utils.data import get_worker_info
+
+_LARGE = 1 << 16  # bytes; a smaller batch costs next to nothing to copy
+
+
+def empty(shape: Sequence[int], like: Tensor) -> Tensor:
+    """Return an unfilled tensor with the dtype and device of `like`."""
+    size = prod(shape) * like.itemsize
+    if size < _LARGE or get_worker_info() is None or not like.is_cpu:
+        return like.new_empty(shape)
+    # The private call is the one that default_collate makes. The public share_memory_() copies.
+    storage = torch.UntypedStorage._new_shared(size)
+    return like.new_empty(0).set_(storage).view(tuple(shape))
+
+
+def cat(tensors: list[Tensor], axis: int = 0) -> Tensor:
+    """Return `torch.cat` of tensors that have one dtype."""
+    if not _may_share(tensors):
+        return torch.cat(tensors, axis)
+    shape = list(tensors[0].shape)
+    shape[axis] = sum(tensor.shape[axis] for tensor in tensors)
+    return torch.cat(tensors, axis, out=empty(shape, tensors[0]))
+
+
+def stack(tensors: list[Tensor]) -> Tensor:
+    """Return `torch.stack` of tensors that have one dtype."""
+    if not _may_share(tensors):
+        return torch.stack(tensors)
+    return torch.stack(tensors, out=empty((len(tensors), *tensors[0].shape), tensors[0]))
+
+
+def _may_share(tensors: list[Tensor]) -> bool:
+    # torch refuses out= for tensors that are sparse or need gradients.
+    return get_worker_info() is not None and all(
+        tensor.layout == torch.strided and not tensor.requires_grad for tensor in tensors
+    )

@@ -1,0 +1,70 @@
+"""Which of a sample's values are sequences to pad, and how each is read."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+from omniloader._tensors import LABEL_KEYS
+from omniloader.collate._blocks import Blocks
+from omniloader.collate._columns import is_blank, is_sequence
+from omniloader.collate._levels import Level
+from omniloader.collate._rows import Rows
+from omniloader.collate.rules import Key, Pad
+from omniloader.data.schema import TensorSpec
+
+_FIRST_AXIS = Pad()
+# A tokenizer's other outputs. They must stay aligned with input_ids, so they follow its rule.
+_BESIDE_TOKENS = ("attention_mask", "token_type_ids", "position_ids")
+
+
+def pad_rules(level: Level, declared: list[Key] | None, named: Collection[Key]) -> dict[Key, Pad]:
+    """Return the rule of each key to pad.
+
+    Args:
+        level: The columns and their explicit rules.
+        declared: The sequences, if the collator was told them. Else they are found by their values.
+        named: The keys that the collator's options treat as sequences.
+    """
+    columns = level.columns
+    pads = {key: rule for key, rule in level.rules.items() if isinstance(rule, Pad)}
+    free = [key for key in columns if key not in level.rules and key not in level.nested]
+    if declared is not None:
+        found = [key for key in free if key in declared]
+    else:
+        found = [key for key in free if _has_time_axis(key, columns)]
+        # Empty lists may stand for strings. They are padded if the key is known to hold numbers,
+        # or if there is nothing else that the collator could be meant to pad.
+        blank = [key for key in free if key not in found and is_blank(columns[key])]
+        has_other = bool(found or level.rules or level.nested)
+        found += [key for key in blank if not has_other or _holds_numbers(key, columns, named)]
+    for key in found:
+        follows = key in _BESIDE_TOKENS and "input_ids" in level.rules and "input_ids" in pads
+        pads[key] = replace(pads["input_ids"], value=None) if follows else _FIRST_AXIS
+    return pads
+
+
+def column_of(key: Key, values: list[Any], rule: Pad, spec: TensorSpec | None) -> Rows | Blocks:
+    """Return the values ready to pad by `rule`, in the dtype of their spec."""
+    dtype = spec.dtype if spec else None
+    if rule.axes != (0,):
+        return Blocks.of(key, values, rule.axes, dtype)
+    rows = Rows.of(key, values, dtype)
+    if spec and spec.is_sequence and rows.lengths.any():
+        step = tuple(rows.pieces[0].shape[1:])
+        if step != spec.trailing_shape:
+            raise ValueError(
+                f"{key!r} has steps of shape {step} in sample {rows.lengths.argmax()}, "
+                f"but its spec says {spec.trailing_shape}"
+            )
+    return rows
+
+
+def _has_time_axis(key: Key, columns: dict[Any, list[Any]]) -> bool:
+    # One flag for the whole value is how OmniLoader marks a vector that has no time axis.
+    mask = columns.get(f"{key}_mask", [None])[0]
+    return is_sequence(columns[key]) and getattr(mask, "ndim", None) != 0
+
+
+def _holds_numbers(key: Key, columns: dict[Any, list[Any]], named: Collection[Key]) -> bool:
+    is_known = key in named or key in ("input_ids", *_BESIDE_TOKENS, *LABEL_KEYS)
+    return is_known or f"{key}_mask" in columns or str(key).endswith("_mask")
