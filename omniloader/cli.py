@@ -19,18 +19,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         _tune(args)
     except OSError as error:
-        print(f"omniloader: {error.filename or args.file}: {error.strerror}", file=sys.stderr)
-        return 1
-    except ValueError as error:
-        print(f"omniloader: {error}", file=sys.stderr)
-        return 1
-    return 0
+        problem = f"{error.filename or args.file}: {error.strerror or error}"
+    except (ValueError, ImportError) as error:
+        problem = str(error)
+    else:
+        return 0
+    print(f"omniloader: {problem}", file=sys.stderr)
+    return 1
 
 
 def _tune(args: argparse.Namespace) -> None:
     if args.plot and find_spec("matplotlib") is None:
         raise ValueError("--plot needs matplotlib: pip install matplotlib")
-    lengths = read_lengths(args.file, args.field)
+    lengths = read_lengths(args.file, args.field, header=args.header)
     result = tune(
         lengths, args.batch_size, max_tokens=args.max_tokens, ranks=args.ranks, seed=args.seed
     )
@@ -49,9 +50,19 @@ def _parser() -> argparse.ArgumentParser:
     summary = "Compare batching settings on a file of lengths, and recommend one."
     commands = parser.add_subparsers(dest="command", required=True)
     add = commands.add_parser("tune", help=summary, description=summary).add_argument
-    add("file", metavar="FILE", help=".npy, a number a line, .csv, .tsv or .jsonl; text may be .gz")
+    add("file", metavar="FILE", help="a table, .json, .jsonl, .npy or .parquet; text may be .gz")
     add("--batch-size", type=int, default=32, help="samples in one rank's batch (default: 32)")
-    add("--field", help="the column or key that holds a length, or a list to measure")
+    add(
+        "--field",
+        action="append",
+        help="where the length is: a name, a column's number from 1, a dotted path such as "
+        "audio.duration, or end-start; repeat it for several fields",
+    )
+    add(
+        "--header",
+        action=argparse.BooleanOptionalAction,
+        help="whether a table has a row of column names (needed only if an error asks)",
+    )
     add("--max-tokens", type=number, help="also try budgets and packing with this limit")
     add("--ranks", type=int, help="also show how long this many ranks wait for each other")
     add("--seed", type=int, default=0, help="seeds the epochs that are measured (default: 0)")

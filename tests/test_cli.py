@@ -1,4 +1,5 @@
 import json
+import sys
 
 import numpy as np
 import pytest
@@ -46,3 +47,21 @@ def test_errors_are_one_line(file, capsys, args, message):
     assert main(["tune", *(arg.format(file) for arg in args)]) == 1
     out, err = capsys.readouterr()
     assert (out, err.count("\n"), message in err) == ("", 1, True)
+
+
+def test_file_options_reach_the_reader(tmp_path, capsys):
+    (tmp_path / "a.csv").write_text("a,2\nb,3\nc,9\n")
+    args = ["tune", str(tmp_path / "a.csv"), "--field", "2"]
+    assert main(args) == 1
+    assert "--no-header" in capsys.readouterr().err
+    for option, count in [("--no-header", 3), ("--header", 2)]:
+        assert main([*args, option]) == 0
+        assert capsys.readouterr().out.startswith(f"{count} samples")
+    assert main(["tune", args[1], "--no-header", "--field", "7", "--field", "2"]) == 1
+    assert "no field '7'" in capsys.readouterr().err
+
+
+def test_parquet_without_pyarrow_is_one_line(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    assert main(["tune", "a.parquet"]) == 1
+    assert capsys.readouterr().err.endswith("pip install pyarrow\n")

@@ -1,0 +1,1 @@
+"""The parts of `read_lengths`: one module for each kind of file, and what they share."""
