@@ -34,6 +34,7 @@ nav:
       - collation.md
       - data.md
       - tuning.md
+      - files.md
       - ranks.md
       - canonical.md
       - resuming.md

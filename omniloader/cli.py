@@ -3,6 +3,7 @@
 import argparse
 import json
 import sys
+import warnings
 from collections.abc import Sequence
 from dataclasses import asdict
 from importlib.util import find_spec
@@ -31,7 +32,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _tune(args: argparse.Namespace) -> None:
     if args.plot and find_spec("matplotlib") is None:
         raise ValueError("--plot needs matplotlib: pip install matplotlib")
-    lengths = read_lengths(args.file, args.field, header=args.header)
+    with warnings.catch_warnings(record=True) as doubts:
+        warnings.simplefilter("always", UserWarning)
+        lengths = read_lengths(args.file, args.field, header=args.header)
+    for doubt in doubts:
+        print(f"omniloader: warning: {args.file}: {doubt.message}", file=sys.stderr)
     result = tune(
         lengths, args.batch_size, max_tokens=args.max_tokens, ranks=args.ranks, seed=args.seed
     )

@@ -61,6 +61,13 @@ def test_file_options_reach_the_reader(tmp_path, capsys):
     assert "no field '7'" in capsys.readouterr().err
 
 
+def test_a_readers_warning_is_one_line(tmp_path, capsys):
+    (tmp_path / "a.txt").write_text("412\n52.000\n")
+    assert main(["tune", str(tmp_path / "a.txt")]) == 0
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "a.txt: line 2: '52.000' is read as 52" in line
+
+
 def test_parquet_without_pyarrow_is_one_line(capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     assert main(["tune", "a.parquet"]) == 1

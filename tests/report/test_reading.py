@@ -51,6 +51,10 @@ def written(folder, name, content):
         ("a.csv", "id,len\na,3\nb,12\nc,2\n", 2),
         ("a.csv", ",0\n0,3\n1,12\n2,2\n", "0"),
         ("a.csv", "0,1\n7,3\n7,12\n7,2\n", "1"),
+        ("a.txt", "id\t2024\na\t3\nb\t12\nc\t2\n", "2024"),
+        ("a.csv", "0,,x\n3,a,b\n12,a,b\n2,a,b\n", "0"),
+        ("a.csv", "id,2,x\na,3,1\nb,12,1\nc,2,1\n", "2"),
+        ("a.csv", ",0,word,len\n0,1,a,3\n1,1,len,12\n2,1,c,2\n", "len"),
         ("a.csv", "id,2024\na,3\nb,12\nc,2\n", "2024"),
         ("a.csv", "sep=;\nid;len\na,b;3\nb;12\nc;2\n", "len"),
         ("a.csv", "sep=;\na;3\nb;12\nc;2\n", None),
@@ -109,7 +113,7 @@ def test_seconds_long_cells_and_other_code_pages(tmp_path):
         ("a.json", '{"a": {"n": 1}, "b": {}}', "n", "record 'b': there is no field 'n'"),
         ("a.json", "\n[\n1,\n]", None, "line 4: not valid JSON"),
         ("a.jsonl", f'{{"a": {10**400}}}', None, "line 1: 1000"),
-        ("a.tsv", "a\t412\nb\t52.000\n", 2, "line 2: '52.000' may be a decimal or thousands"),
+        ("a.txt", "a,2\nb,3\n", "2", "line 1: ['a', '2'] may be a header or a sample"),
         ("a.tsv", "a\t52 000\nb\t1 200\n", 2, "line 1: '52 000' is not a number"),
         ("a.parquet", "PAR1", None, "not a Parquet file"),
         ("a.txt", "1\nnan\n", None, "line 2: a length must be finite"),
@@ -125,6 +129,7 @@ def test_seconds_long_cells_and_other_code_pages(tmp_path):
         ("a.csv", 'b\n1\n""\n', "b", "line 3: the value is missing"),
         ("a.csv", "a,b\n1,-2\n", "b", "line 2: a length must be finite and not negative"),
         ("a.csv", "a;b\nx;1,234\n", "b", "line 2: '1,234' may be a decimal or thousands"),
+        ("a.csv", 'b\n"5,200"', "b", "line 2: '5,200' may be a decimal or thousands; write 5.200"),
         ("a.csv", "a;b\nx;1.234\ny;2,5\n", "b", "line 3: '2,5': the table has both"),
         ("a.csv", 'a,b\n"x,1\ny,2\n', "b", "line 3: unexpected end of data"),
         ("a.csv", "a,b\nx,1\ny,2\nTotal,3\n", "b", "line 4: this row is a spreadsheet's total"),
@@ -143,14 +148,27 @@ def test_errors_name_the_file_the_line_and_the_cause(tmp_path, name, content, fi
         read_lengths(written(tmp_path, name, content), field)
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "message", "lengths"),
+    [
+        ("a.tsv", "a\t412\nb\t52.000\n", "line 2: '52.000' is read as 52; .* 52000", [412, 52]),
+        ("a.json", '{"lengths": [3, 12]}', "read as one sample", [2]),
+    ],
+)
+def test_a_doubtful_reading_gives_a_warning(tmp_path, name, content, message, lengths):
+    with pytest.warns(UserWarning, match=message):
+        assert read_lengths(written(tmp_path, name, content)).tolist() == lengths
+
+
 def test_npy_is_never_unpickled(tmp_path):
     class Trap:
         def __reduce__(self):
             return (tmp_path / "unpickled").touch, ()
 
     path = tmp_path / "a.npy"
-    np.save(path, np.array([[3], [12]], ">u2"))
-    assert read_lengths(path).tolist() == [3, 12]
+    for shape in [(2,), (2, 1), (2, 1, 1)]:
+        np.save(path, np.array([3, 12], ">u2").reshape(shape))
+        assert read_lengths(path).tolist() == [3, 12]
     for array, message in [
         (np.array([Trap()]), "plain numbers"),
         (np.ones((2, 2, 2)), "shape"),
@@ -332,5 +350,6 @@ def test_the_manuals_layouts_give_the_lengths_that_it_shows(tmp_path):
     assert rows
     for layout, example, field, length in rows:
         content = "\n".join(re.findall("`(.*?)`", example)).replace("<TAB>", "\t")
-        path = written(tmp_path, "a.json" if "JSON" in layout else "a", content)
+        suffix = re.search(r"\(`(\.json.?)`|$", layout)[1] or ""
+        path = written(tmp_path, f"a{suffix}", content)
         assert read_lengths(path, field.strip(" `") or None).tolist() == [float(length)], layout

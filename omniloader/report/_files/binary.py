@@ -32,6 +32,8 @@ def read_npy(path: Path, fields: list[str]) -> Array:
         raise ValueError(f"not a .npy array of plain numbers, or a damaged one ({error})") from None
     if stored.dtype.kind not in "iuf":
         raise ValueError(f"the array holds {stored.dtype}, not plain numbers")
+    if stored.ndim > 2 and stored.size == len(stored):
+        stored = stored.reshape(-1)
     if stored.ndim not in (1, 2) or (not fields and stored[:1].size > _MOST_FIELDS):
         raise ValueError(
             f"the array has shape {stored.shape}, not (n,) or (n, up to {_MOST_FIELDS} fields)"

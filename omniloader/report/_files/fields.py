@@ -126,7 +126,7 @@ def _advice(value: Any) -> str:
     if isinstance(value, dict):
         return "; name one of its keys with a dotted path"
     if isinstance(value, str) and any(map(str.isalpha, value)):
-        return f"; text {TOKENIZE}"
+        return f"; if it is the sample's text, it {TOKENIZE}"
     return "; write plain digits, without units or thousands separators"
 
 

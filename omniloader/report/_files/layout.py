@@ -1,6 +1,7 @@
 """Working out a table's header and columns from its first lines."""
 
 import re
+import warnings
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -22,6 +23,7 @@ from omniloader.report._files.head import (
 )
 
 _NAME = re.compile(r"(?!(n/?a|null|none)$)[^\W\d]", re.I)
+_HEADED = (".csv", ".tsv", ".txt")  # in these, a column's name may be a number
 
 Term = tuple[int, str]  # a column's position, and a path inside its cells
 
@@ -47,7 +49,7 @@ def find_layout(head: list[str], fields: list[str], suffix: str, header: bool | 
         if header is None:
             _check_no_sample_above(names, tables[delimiter])
         layout = _layout(delimiter, names, names, names.end, fields)
-    _check_no_thousands_points(layout, tables[layout.delimiter])
+    _warn_of_thousands_points(layout, tables[layout.delimiter])
     return layout
 
 
@@ -56,8 +58,9 @@ def _by_position(tables: Tables, fields: list[str], suffix: str, header: bool | 
     delimiter = likeliest_delimiter(tables, suffix)
     rows = without_preamble(tables[delimiter], delimiter)
     sample = next((row for row in rows if row.numeric), rows[-1])
-    if header is None and sample is tables[delimiter][0] and suffix in (".csv", ".tsv"):
-        header = _names_are_numbers(sample, fields) or None
+    may_be_header = sample is tables[delimiter][0] and suffix in _HEADED and delimiter != " "
+    if header is None and may_be_header and _names_are_numbers(rows, fields):
+        return _layout(delimiter, sample, sample, sample.end, fields)
     top = _header_above(sample, rows, header)
     start = top.end if top else rows[0].start
     samples = [row for row in rows if row.start >= start and len(row.cells) == len(sample.cells)]
@@ -94,9 +97,10 @@ def _header_with(fields: list[str], tables: Tables, suffix: str) -> tuple[str, R
             return False
 
     def rank(candidate: tuple[str, Row]) -> tuple[int, ...]:
-        # A title or a sample may contain a field's name, but the header is wider or has no number.
+        # A title or a sample may contain a field's name, but the header is wider and has no number.
         delimiter, row = candidate
-        return delimiter == " ", bool(row.numeric), -len(row.filled), row.start, -len(row.cells)
+        names = 0 if row.numeric else len(row.filled)
+        return delimiter == " ", -names, row.start, -len(row.cells)
 
     rows = [(delimiter, row) for delimiter, table in tables.items() for row in table]
     if candidates := [each for each in rows if has_fields(each[1])]:
@@ -119,19 +123,19 @@ def _check_no_sample_above(header: Row, rows: list[Row]) -> None:
                 )
 
 
-def _check_no_thousands_points(layout: Layout, rows: list[Row]) -> None:
-    """Refuse `52.000` beside `412`: a program that wrote decimals would have written `412.000`."""
+def _warn_of_thousands_points(layout: Layout, rows: list[Row]) -> None:
+    """Point out `52.000` beside `412`: a program that writes decimals would write `412.000`."""
     rows = [row for row in rows if row.start >= layout.start and len(row.cells) == layout.width]
     for column, _ in chain.from_iterable(layout.fields):
         cells = [row.cells[column] for row in rows]
         grouped = all(re.fullmatch(r"0|[1-9]\d{0,2}(\.\d{3})?", cell) for cell in cells)
-        if grouped and any(cell.isdecimal() and len(cell) > 1 for cell in cells):
-            for row, cell in zip(rows, cells, strict=True):
-                if "." in cell and cell.endswith("0"):
-                    raise row.error(
-                        f"{cell!r} may be a decimal or thousands; "
-                        f"write {float(cell)} or {cell.replace('.', '')}"
-                    )
+        odd = next((cell for cell in cells if "." in cell and cell.endswith("0")), None)
+        if odd and grouped and any(cell.isdecimal() and len(cell) > 1 for cell in cells):
+            warnings.warn(
+                f"line {rows[cells.index(odd)].start + 1}: {odd!r} is read as {float(odd):g}; "
+                f"if it means {odd.replace('.', '')}, save the file without thousands separators",
+                stacklevel=2,
+            )
 
 
 def _header_above(sample: Row, rows: list[Row], header: bool | None) -> Row | None:
@@ -142,17 +146,20 @@ def _header_above(sample: Row, rows: list[Row], header: bool | None) -> Row | No
     top = next((row for row in wide if all(row.cells[1 : len(sample.filled)])), wide[0])
     if header is not None:
         return top if header else None
-    cell = top.cells[sample.numeric[-1] if sample.numeric else 0]
+    cell = top.cells[sample.numeric[-1]] if sample.numeric else top.filled[-1]
     spoilt_number = width > 1 and re.search(r" \d", cell)  # such as "about 30"
     is_above = top.start <= sample.start and not top.numeric
     return top if is_above and _NAME.match(cell) and not spoilt_number else None
 
 
-def _names_are_numbers(row: Row, fields: list[str]) -> bool:
+def _names_are_numbers(rows: list[Row], fields: list[str]) -> bool:
     """Say whether a first row with numbers is a header, such as `id,2024` or pandas' `0,1,2`."""
+    row = rows[0]
     counting = len(row.cells) > 1 and row.filled == [str(i) for i in range(len(row.filled))]
     named = bool(fields) and set(fields) <= set(row.cells)
-    if named and (counting or not set(fields) <= {str(i + 1) for i in row.numeric}):
+    by_number = set(fields) <= {str(i + 1) for i in row.numeric}
+    unlike_samples = any(set(below.numeric) - set(row.numeric) for below in rows[1:2])
+    if named and (counting or unlike_samples or not by_number):
         return True
     if named or counting:
         raise row.error(

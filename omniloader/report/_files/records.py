@@ -1,6 +1,7 @@
 """Lengths from JSON: a record a line, one array of records, or one object keyed by id."""
 
 import json
+import warnings
 from array import array
 from collections import Counter
 from collections.abc import Iterator
@@ -61,6 +62,12 @@ def _entries(text: str, number: int, fields: list[str], suffix: str) -> Iterator
         suffix == ".json" or all(isinstance(item, dict) for item in items)
     )
     if not holds_records or _is_record(whole, fields):
+        if holds_records and any(isinstance(item, list) for item in items):
+            warnings.warn(
+                "the file is one JSON object, which is read as one sample; "
+                "if a list inside it holds the samples, save that list as the whole file",
+                stacklevel=2,
+            )
         yield f"line {number}", whole
     else:
         pairs = whole.items() if isinstance(whole, dict) else enumerate(whole, 1)

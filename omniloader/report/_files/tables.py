@@ -182,6 +182,7 @@ class _Table:
                 f"{first_item}, or write the number without commas"
             )
         if "," not in self._marks and _THOUSANDS.fullmatch(cell):
-            raise ValueError(f"{cell!r} may be a decimal or thousands; write 1.234 or 1234")
+            choices = f"{cell.replace(',', '.')} or {cell.replace(',', '')}"
+            raise ValueError(f"{cell!r} may be a decimal or thousands; write {choices}")
         self._marks.add(",")
         return cell.replace(",", ".")
