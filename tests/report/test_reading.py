@@ -106,6 +106,7 @@ def test_seconds_long_cells_and_other_code_pages(tmp_path):
         ("a.tsv", "a\tabout 30\nb\t3\n", 2, "line 1: 'about 30' is not a number"),
         ("a.tsv", "a.wav\t\nb.wav\t3\n", 2, "line 1: the value is missing"),
         ("a.tsv", "a fine film\t1\nvery dull\t0\n", None, "line 1: choose the field"),
+        ("a.csv", "n\n[1 2]\n", "n", "line 2: '[1 2]' is not a number; write a list as JSON"),
         ("a.csv", "id,n\na,x\nb,3\n", 2, "line 2: 'x' is not a number"),
         ("a.csv", "a,1\nid,n\nb,3\n", "n", "line 1: ['a', '1'] looks like a sample"),
         ("a.csv", "a,2\nb,3\n", 2, "line 1: ['a', '2'] may be a header or a sample"),
@@ -196,7 +197,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "record", "field", "length"),
     [
-        ("shape", "a1 412,80\n", "412,80", "2.1", 412),
+        ("shape", "a1 412,80\n", "'a1', '412,80'", "2.1", 412),
         ("shape", "a1\t412,80,3\n", "412,80,3", "2.1", 412),
         ("segments", "a1 rec1 1.5 4.0\n", "'rec1', '1.5'", "4-3", 2.5),
         ("a.fai", "p1\t396\t4\t60\t61\n", "'p1', '396'", "2", 396),
@@ -223,6 +224,7 @@ CHAT = [{"role": "user", "content": "Hi"}]
         ("a.jsonl", json.dumps({"c": [{"from": "human", "value": "Hi"}]}), "c"),
         ("a.jsonl", json.dumps({"text": "Hi"}), "text"),
         ("a.tsv", f"id\tchat\na\t{json.dumps(CHAT)}\n", "chat"),
+        ("a.csv", f'id,chat\na,"{CHAT}"\n', "chat"),
         ("a.csv", "id,text\na,Hi\n", "text"),
         ("a.txt", "The cat sat.\nIt was, I think, asleep.\n", None),
     ],
@@ -286,6 +288,15 @@ def test_long_tables_read_and_fail_like_short_ones(tmp_path, delimiter):
     ]:
         with pytest.raises(ValueError, match=f"line 9001: {message}"):
             read(row)
+
+
+def test_a_long_table_with_decimal_commas(tmp_path):
+    rows = ["id;n", *["a;1,5", "b;14,085"] * 9000]
+    path = written(tmp_path, "a.csv", "\n".join(rows))
+    assert read_lengths(path, "n").tolist() == [1.5, 14.085] * 9000
+    rows[9000] = "c;1.234"
+    with pytest.raises(ValueError, match=r"line 9001: .* both decimal commas and points"):
+        read_lengths(written(tmp_path, "a.csv", "\n".join(rows)), "n")
 
 
 @pytest.mark.parametrize("delimiter", ",\t")

@@ -25,7 +25,7 @@ _MOST_FIELDS = 16  # a wider array is far more likely to hold tokens or features
 def read_npy(path: Path, fields: list[str]) -> Array:
     """Return the lengths, mapped from the file where no fields are chosen."""
     try:
-        stored = np.lib.format.open_memmap(path, mode="r")
+        stored: Array = np.lib.format.open_memmap(path, mode="r")
     except OSError:
         raise
     except Exception as error:  # a damaged header raises whatever Python's parser raises

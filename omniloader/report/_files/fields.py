@@ -125,6 +125,8 @@ def _is_message(item: Any) -> bool:
 def _advice(value: Any) -> str:
     if isinstance(value, dict):
         return "; name one of its keys with a dotted path"
+    if isinstance(value, str) and value.startswith("[") and "'role'" not in value:
+        return "; write a list as JSON, with commas and double quotes"
     if isinstance(value, str) and any(map(str.isalpha, value)):
         return f"; if it is the sample's text, it {TOKENIZE}"
     return "; write plain digits, without units or thousands separators"
@@ -146,7 +148,7 @@ def ask_for_field(record: Any, values: Any) -> str:
     """Return a message that shows the first record, and each option with what it would read."""
     found = dict(islice(_lengths_in(values, ""), 8))
     if not found:
-        return f"the first record, {shown(record)}, has no length; text or a chat {TOKENIZE}"
+        return f"the first record, {shown(record)}, holds no number; text or a chat {TOKENIZE}"
     if len(found) > 1:
         (start, low), (end, high) = list(found.items())[-2:]
         if low < high and ((start.isdecimal() and len(found) == 2) or "start" in folded(start)):

@@ -83,7 +83,7 @@ class _Table:
 
     def _take_block(self, block: list[str]) -> bool:
         """Take all lines but the last, which may begin a longer row, if nothing in them is odd."""
-        if len(block) < 2 or "," in self._marks:
+        if len(block) < 2:
             return False
         try:
             found = [
@@ -110,6 +110,10 @@ class _Table:
         text = "".join(cells)
         if path or len(cells) != len(block) or "_" in text:
             raise ValueError
+        if "," in self._marks:
+            if "." in text or width == 1:
+                raise ValueError
+            cells = [cell.replace(",", ".") for cell in cells]
         numbers = np.fromiter(map(float, cells), np.float64, len(cells))
         if "." in text:
             self._marks.add(".")
@@ -166,7 +170,7 @@ class _Table:
         elif path:
             return length_of(value_at(cell.split(","), path))
         elif "," in cell and SHAPE.fullmatch(cell):
-            cell = self._with_point(cell, column)
+            cell = self._with_point(cell, column, row)
         elif "." in cell:
             self._marks.add(".")
         length = length_of(cell)
@@ -174,12 +178,12 @@ class _Table:
             raise ValueError(f"{row[column]!r}: the table has both decimal commas and points")
         return length
 
-    def _with_point(self, cell: str, column: int) -> str:
+    def _with_point(self, cell: str, column: int, row: list[str]) -> str:
         first_item = f"pass --field {column + 1}.1 to read {cell.partition(',')[0]}"
         if not self._layout.decimal_commas or cell.count(",") > 1:
             raise ValueError(
-                f"{shown(cell)} may be a shape, or a number with a decimal or thousands comma; "
-                f"{first_item}, or write the number without commas"
+                f"{shown(cell)} in {shown(row)} may be a shape, or a number with a decimal or "
+                f"thousands comma; {first_item}, or write the number without commas"
             )
         if "," not in self._marks and _THOUSANDS.fullmatch(cell):
             choices = f"{cell.replace(',', '.')} or {cell.replace(',', '')}"
