@@ -52,6 +52,7 @@ def written(folder, name, content):
         ("a.csv", ",0\n0,3\n1,12\n2,2\n", "0"),
         ("a.csv", "0,1\n7,3\n7,12\n7,2\n", "1"),
         ("a.txt", "id\t2024\na\t3\nb\t12\nc\t2\n", "2024"),
+        ("a.csv", "# id,1\n7,3\n8,12\n9,2\n", "1"),
         ("a.csv", "0,,x\n3,a,b\n12,a,b\n2,a,b\n", "0"),
         ("a.csv", "id,2,x\na,3,1\nb,12,1\nc,2,1\n", "2"),
         ("a.csv", ",0,word,len\n0,1,a,3\n1,1,len,12\n2,1,c,2\n", "len"),

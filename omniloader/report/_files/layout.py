@@ -58,9 +58,10 @@ def _by_position(tables: Tables, fields: list[str], suffix: str, header: bool | 
     delimiter = likeliest_delimiter(tables, suffix)
     rows = without_preamble(tables[delimiter], delimiter)
     sample = next((row for row in rows if row.numeric), rows[-1])
-    may_be_header = sample is tables[delimiter][0] and suffix in _HEADED and delimiter != " "
-    if header is None and may_be_header and _names_are_numbers(rows, fields):
-        return _layout(delimiter, sample, sample, sample.end, fields)
+    first = tables[delimiter][0]
+    may_be_header = suffix in _HEADED and delimiter != " " and len(first.cells) == len(sample.cells)
+    if header is None and may_be_header and _names_are_numbers(tables[delimiter], fields):
+        return _layout(delimiter, first, first, first.end, fields)
     top = _header_above(sample, rows, header)
     start = top.end if top else rows[0].start
     samples = [row for row in rows if row.start >= start and len(row.cells) == len(sample.cells)]
