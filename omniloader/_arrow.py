@@ -12,12 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-def column_lengths(dataset: Any, key: object) -> NDArray[Any] | None:
+def column_lengths(dataset: Any, key: object, axis: int = 0) -> NDArray[Any] | None:
     """Return a list column's lengths or a numeric column's values; None for anything else."""
     column = _stored_column(dataset, key)
     if column is None:
         return None
     types = sys.modules["pyarrow"].types
+    if axis and not (axis == -1 and _is_flat_list(column.type)):
+        return None
     if types.is_integer(column.type) or types.is_floating(column.type):
         chunks = column.chunks
     elif all(hasattr(chunk, "value_lengths") for chunk in column.chunks):
@@ -43,6 +45,10 @@ def column_values(values: Any) -> Any:
         return values
     numbers = column_lengths(dataset, name)
     return values if numbers is None else numbers
+
+
+def _is_flat_list(kind: Any) -> bool:
+    return kind.num_fields == 1 and not kind.field(0).type.num_fields
 
 
 def _stored_column(dataset: Any, key: object) -> Any:

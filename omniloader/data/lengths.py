@@ -1,12 +1,12 @@
 """Measuring a dataset once, so that planning never reads a sample."""
 
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from numbers import Real
+from itertools import compress, zip_longest
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
-from uuid import uuid4
 
 import numpy as np
 import torch
@@ -16,86 +16,107 @@ from typing_extensions import override
 
 from omniloader._arrow import column_lengths
 from omniloader._checks import Array, non_negative_numbers, whole_number
+from omniloader._tensors import has_axis
+from omniloader.data._cache import check_writable, read_cache, spread, write_cache
 
 __all__ = ["sequence_lengths"]
-
-_SPOT_CHECKS = 16
 
 
 def sequence_lengths(
     dataset: Any,
     key: str | int | Callable[[Any], Any] | None = None,
     *,
+    axis: int = 0,
     num_workers: int = 0,
     cache: str | os.PathLike[str] | None = None,
 ) -> Array:
     """Return the length of every sample of a map-style dataset.
 
-    A sequence counts as its first axis, and a number (a duration, say) as itself. A column of a
-    Hugging Face dataset is measured in its Arrow storage, without decoding rows.
+    A sequence counts as its size along `axis`, and a number (a duration, say) as itself. A column
+    of a Hugging Face dataset is measured in its Arrow storage, without decoding rows.
 
     Args:
         dataset: Anything with `len` and integer indexing.
         key: Where the sequence is: a dict key, a tuple position, or a function of the sample.
             A function that returns a tuple gives one field for each entry. `None` measures the
             sample itself.
+        axis: The axis to measure, such as -1 for `[1, T]` audio. A ragged list counts as its
+            longest item. If this axis never varies and another does, a warning says so.
         num_workers: The number of DataLoader workers that read samples.
-        cache: A `.npy` file to read if it exists, and else to write. One that does not match the
-            dataset's size, and a few samples measured again, is refused.
+        cache: A `.npy` file to read if it exists, and else to write. It is refused if it does not
+            match the dataset's size, or its longest samples and a few others measured again.
 
     Examples:
         >>> sequence_lengths([{"text": [5, 6, 7]}, {"text": [8]}], "text")
         array([3, 1])
+        >>> sequence_lengths([(torch.ones(1, 400), "yes"), (torch.ones(1, 90), "no")], 0, axis=-1)
+        array([400,  90])
     """
     if isinstance(key, list):
         raise TypeError(
             f"key names one value, got {key}; for several, return a tuple from a function"
         )
+    if isinstance(axis, bool) or not isinstance(axis, Integral):
+        raise TypeError(f"axis must be an integer, got {axis!r}")
     whole_number("num_workers", num_workers, 0)
-    measured = _Measured(dataset, partial(_measure, key))
-    if cache is not None and Path(cache).exists():
-        return _read_cache(Path(cache), measured)
-    lengths = column_lengths(dataset, key)
-    lengths = _measure_all(measured, num_workers) if lengths is None else lengths
-    lengths = non_negative_numbers("lengths", lengths)
-    if cache is not None:
-        _write_cache(Path(cache), lengths)
+    measured = _Measured(dataset, key, axis)
+    path = None if cache is None else Path(cache)
+    lengths = column_lengths(dataset, key, axis)
+    if path is not None and path.exists():
+        lengths = read_cache(path, measured if lengths is None else lengths)
+    else:
+        if path is not None:
+            check_writable(path)
+        lengths = _measure_all(measured, num_workers) if lengths is None else lengths
+        lengths = non_negative_numbers("lengths", lengths)
+        if path is not None:
+            write_cache(path, lengths)
+    _warn_of_another_axis(measured, lengths)
     return lengths
 
 
 class _Measured(Dataset[Any]):
     """A dataset's lengths, so that workers send back numbers and not samples."""
 
-    def __init__(self, dataset: Any, measure: Callable[[Any, int], Any]) -> None:
-        self.dataset, self.measure = dataset, measure
+    def __init__(self, dataset: Any, key: Any, axis: int) -> None:
+        self.dataset, self.key, self.axis = dataset, key, axis
 
     def __len__(self) -> int:
         return len(self.dataset)
 
     @override
     def __getitem__(self, index: int) -> Any:
-        return self.measure(self.dataset[index], index)
+        value = _value(self.key, self.dataset[index], index)
+        fields = self._fields(value)
+        lengths = [_length(field, self.axis, index) for field in fields]
+        if self.axis and not any(map(_shape, fields)):
+            raise ValueError(f"sample {index} gives a number, so axis={self.axis} has no effect")
+        return lengths if fields is value else lengths[0]
+
+    def shapes(self, index: int) -> list[tuple[int, ...]]:
+        """Return the shape of each field of a sample."""
+        return list(map(_shape, self._fields(_value(self.key, self.dataset[index], index))))
+
+    def _fields(self, value: Any) -> tuple[Any, ...]:
+        return value if callable(self.key) and isinstance(value, tuple) else (value,)
 
 
-def _measure(key: Any, sample: Any, index: int) -> Any:
+def _value(key: Any, sample: Any, index: int) -> Any:
     if callable(key):
-        value = key(sample)
-        if isinstance(value, tuple):
-            return [_length(field, index) for field in value]
-        return _length(value, index)
+        return key(sample)
     if key is None:
         if isinstance(sample, tuple) and not all(isinstance(item, Real) for item in sample):
             raise TypeError(f"sample {index} is a tuple; say which position to measure with key=")
-        return _length(sample, index)
+        return sample
     if isinstance(sample, Mapping):
         if key not in sample:
             raise ValueError(f"sample {index} has no key {key!r}; its keys are {list(sample)}")
     elif not (isinstance(sample, Sequence) and key in range(-len(sample), len(sample))):
         raise ValueError(f"sample {index} is a {type(sample).__name__} without position {key!r}")
-    return _length(sample[key], index)
+    return sample[key]
 
 
-def _length(value: Any, index: int) -> Any:
+def _length(value: Any, axis: int, index: int) -> Any:
     if isinstance(value, Mapping):
         raise TypeError(f"sample {index} gives a dict of {list(value)}; choose one with key=")
     if getattr(value, "ndim", None) == 0:
@@ -104,7 +125,43 @@ def _length(value: Any, index: int) -> Any:
         return value
     if not hasattr(value, "__len__"):
         raise TypeError(f"sample {index} gives {value!r}, which is no sequence and no number")
-    return len(value)
+    if axis == 0:
+        return len(value)
+    shape = _shape(value)
+    if shape == (0,):
+        return 0  # an empty list does not say how many axes its items would have
+    if not -len(shape) <= axis < len(shape):
+        raise ValueError(f"sample {index} has shape {shape}, which has no axis {axis}")
+    return shape[axis]
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    """Return the shape of an array, or the smallest one that holds a nested list."""
+    if hasattr(value, "ndim"):
+        return tuple(value.shape)
+    if not isinstance(value, list | tuple) or not value or not has_axis(value[0]):
+        return (len(value),) if hasattr(value, "__len__") else ()
+    return (len(value), *map(max, zip_longest(*map(_shape, value), fillvalue=0)))
+
+
+def _warn_of_another_axis(measured: _Measured, lengths: Array) -> None:
+    if len(lengths) < 2:
+        return
+    is_constant = np.atleast_1d(lengths.min(axis=0) == lengths.max(axis=0))
+    if not is_constant.any():
+        return
+    by_field = zip(*map(measured.shapes, spread(len(lengths)).tolist()), strict=True)
+    for shapes in compress(by_field, is_constant):
+        first = shapes[0]
+        odd = next((shape for shape in shapes if shape != first and len(shape) == len(first)), None)
+        if odd is not None:
+            axis = max(at for at in range(len(first)) if first[at] != odd[at])
+            warnings.warn(
+                f"axis {measured.axis} has one length in every sample, but the shapes differ, such "
+                f"as {first} and {odd}; to measure the axis that varies, pass "
+                f"axis={-1 if 0 < axis == len(first) - 1 else axis}",
+                stacklevel=3,
+            )
 
 
 def _measure_all(measured: _Measured, num_workers: int) -> Array:
@@ -118,33 +175,3 @@ def _measure_all(measured: _Measured, num_workers: int) -> Array:
             lengths += chunk
             progress.update(len(chunk))
     return np.array(lengths) if lengths else np.arange(0)
-
-
-def _read_cache(path: Path, measured: _Measured) -> Array:
-    remedy = "delete it to measure again"
-    try:
-        with path.open("rb") as file:
-            lengths = non_negative_numbers("lengths", np.lib.format.read_array(file))
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"cache {path} holds no lengths ({error}); {remedy}") from None
-    if len(lengths) != len(measured):
-        raise ValueError(
-            f"cache {path} has {len(lengths)} lengths for {len(measured)} samples; {remedy}"
-        )
-    spots = np.linspace(0, len(lengths) - 1, min(_SPOT_CHECKS, len(lengths)), dtype=int)
-    for index in spots.tolist():
-        cached, fresh = lengths[index].tolist(), measured[index]
-        if cached != fresh:
-            raise ValueError(f"cache {path} has {cached} for sample {index}, not {fresh}; {remedy}")
-    return lengths
-
-
-def _write_cache(path: Path, lengths: Array) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{uuid4().hex}")  # several ranks may write at once
-    try:
-        with draft.open("wb") as file:
-            np.save(file, lengths)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

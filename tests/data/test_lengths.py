@@ -46,7 +46,7 @@ def test_a_cache_is_a_plain_npy_that_saves_reading(tmp_path):
     assert (list(cache.parent.iterdir()), np.load(cache).tolist()) == ([cache], EXPECTED)
     cached = sequence_lengths(ROWS, lambda row: reads.append(row) or row["x"], cache=cache)
     assert cached.tolist() == EXPECTED
-    assert 0 < len(reads) <= 16
+    assert 0 < len(reads) <= 32
 
 
 def test_a_stale_or_broken_cache_is_refused(tmp_path):
@@ -59,3 +59,59 @@ def test_a_stale_or_broken_cache_is_refused(tmp_path):
     cache.write_bytes(cache.read_bytes()[:-9])
     with pytest.raises(ValueError, match="delete it"):
         sequence_lengths(ROWS, "x", cache=cache)
+
+
+WAVES = [np.ones((1, n)) for n in (5, 9, 7)]
+
+
+@pytest.mark.parametrize("form", [np.asarray, torch.tensor, np.ndarray.tolist, list])
+def test_any_axis(form):
+    waves = [form(wave) for wave in WAVES]
+    for axis in (1, -1):
+        assert sequence_lengths(waves, axis=axis).tolist() == [5, 9, 7]
+    assert sequence_lengths(waves, lambda wave: (wave, [1], 2), axis=-1)[0].tolist() == [5, 1, 2]
+    with pytest.raises(ValueError, match=r"shape \(1, 5\), which has no axis 2"):
+        sequence_lengths(waves, axis=2)
+
+
+def test_a_ragged_list_counts_as_its_longest_item_and_a_number_has_no_axis():
+    assert sequence_lengths([[[1], [2, 3]], []], axis=1).tolist() == [2, 0]
+    with pytest.raises(ValueError, match="axis=-1 has no effect"):
+        sequence_lengths(ROWS, "seconds", axis=-1)
+
+
+def test_measuring_the_wrong_axis_warns(tmp_path):
+    for _ in ("measured", "cached"):
+        with pytest.warns(UserWarning, match=r"\(1, 5\) and \(1, 9\).*axis=-1") as caught:
+            assert sequence_lengths(WAVES, cache=tmp_path / "c.npy").tolist() == [1, 1, 1]
+        assert caught[0].filename == __file__
+    with pytest.warns(UserWarning, match="axis=-1"):
+        sequence_lengths(WAVES, lambda wave: (wave.size, wave.tolist()))
+    with pytest.warns(UserWarning, match="pass axis=0"):
+        sequence_lengths([wave.T for wave in WAVES], axis=-1)
+    assert sequence_lengths([np.ones((1, 5))] * 3).tolist() == [1, 1, 1]
+    assert sequence_lengths(WAVES, len).tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("fields", [lambda n: n, lambda n: (n % 2, n)])
+def test_a_cache_is_refused_once_the_truncation_changes(tmp_path, fields):
+    for seed in range(40):
+        lengths = np.random.RandomState(seed).lognormal(5, 0.7, 500).astype(int).tolist()
+        cache = tmp_path / f"{seed}.npy"
+        sequence_lengths(lengths, lambda n: fields(n if n < 512 else 512 + n % 2), cache=cache)
+        with pytest.raises(ValueError, match="delete it"):
+            sequence_lengths(lengths, lambda n: fields(min(n, 2048)), cache=cache)
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.int32, np.float64])
+def test_a_released_cache_opens(tmp_path, dtype):
+    np.save(tmp_path / "c.npy", np.array(EXPECTED, dtype))
+    assert sequence_lengths(ROWS, "x", cache=tmp_path / "c.npy").tolist() == EXPECTED
+
+
+def test_an_unwritable_cache_fails_before_the_scan(tmp_path):
+    (tmp_path / "file").touch()
+    reads = []
+    with pytest.raises(OSError, match="cannot write the cache"):
+        sequence_lengths(ROWS, lambda row: reads.append(row) or 1, cache=tmp_path / "file" / "c")
+    assert not reads

@@ -51,3 +51,23 @@ def test_missing_values_and_columns_are_errors():
         sequence_lengths(holed, "idz")
     with pytest.raises(ValueError, match="sequence_lengths"):
         LengthBucketBatchSampler(range(3), ROWS["ids"], 4)
+
+
+@pytest.mark.parametrize("form", [None, "torch", "numpy"])
+def test_a_float_column_accepts_its_own_cache_and_no_other(tmp_path, form):
+    seconds = [n / 10 for n in range(1, 101)]
+    dataset, cache = Dataset.from_dict({"s": seconds}).with_format(form), tmp_path / "c.npy"
+    for key in ("s", "s", lambda row: row["s"]):
+        assert sequence_lengths(dataset, key, cache=cache).tolist() == seconds
+    edited = Dataset.from_dict({"s": [0.1, 0.25, *seconds[2:]]}).with_format(form)
+    with pytest.raises(ValueError, match=r"0\.2 for sample 1, not 0\.25"):
+        sequence_lengths(edited, "s", cache=cache)
+
+
+def test_axes_of_stored_columns():
+    dataset = Dataset.from_dict({"wave": [[[0.5] * 3], [[0.5]]], "ids": [[1], [2, 3]]})
+    assert sequence_lengths(dataset, "wave", axis=-1).tolist() == [3, 1]
+    with pytest.warns(UserWarning, match="axis=-1"):
+        sequence_lengths(dataset, "wave")
+    dataset._getitem = None  # any row access now fails
+    assert sequence_lengths(dataset, "ids", axis=-1).tolist() == [1, 2]
