@@ -1,6 +1,6 @@
 """Padding along any axes, ragged lists included, with one copy of each value."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any, TypeAlias
@@ -33,27 +33,25 @@ class Blocks:
     def of(
         cls, key: Key, values: list[Any], axes: Sequence[int], dtype: torch.dtype | None = None
     ) -> "Blocks":
-        require_all(key, values)
-        blocks = [_block(v, f"{key!r} in sample {i}", dtype) for i, v in enumerate(values)]
-        shapes = {i: _shape(key, block) for i, block in enumerate(blocks)}
-        rank = max(max(axes) + 1, -min(axes), len(axes))
-        known = {i: shape for i, shape in shapes.items() if shape != (0,)}  # [] fits any shape
-        rank = max(map(len, known.values()), default=rank)
-        # Nor does a list of empty lists say how many axes its items have.
-        known = {i: s for i, s in known.items() if len(s) == rank or s[-1:] != (0,)}
-        known = known or {0: (0,) * rank}
+        blocks = values
+        if not (is_flat := set(map(type, values)) == {Tensor}) or dtype is not None:
+            require_all(key, values)
+            blocks = [_block(v, f"{key!r} in sample {i}", dtype) for i, v in enumerate(values)]
+        shapes = [_shape(key, block) for block in blocks]
+        known = _known_shapes(shapes, least_rank=max(max(axes) + 1, -min(axes), len(axes)))
         axes = positive_axes(key, axes, known)
         check_shapes(key, known, free=axes)
-        for i, block in enumerate(blocks):
+        for i, block in enumerate(() if is_flat else blocks):
             if isinstance(block, list) and (needed := _ragged_axes(key, block)) - set(axes):
                 raise ValueError(
                     f"{key!r} is a ragged list in sample {i}; to pad it, use "
                     f"rules={{{key!r}: Pad(axis={tuple(sorted(needed | set(axes)))})}}"
                 )
-        leaves = list(_leaves(blocks))
-        given = [leaf.dtype for leaf in leaves if leaf.numel()] or [leaf.dtype for leaf in leaves]
-        dtype = dtype or reduce(torch.promote_types, set(given) or {torch.int64})
-        sizes = np.array([shape + (0,) * (rank - len(shape)) for shape in shapes.values()])
+        leaves = blocks if is_flat else list(_leaves(blocks))
+        given = {leaf.dtype for leaf in leaves if leaf.numel()} or {leaf.dtype for leaf in leaves}
+        dtype = dtype or reduce(torch.promote_types, given or {torch.int64})
+        rank = len(next(iter(known.values())))
+        sizes = np.array([shape + (0,) * (rank - len(shape)) for shape in shapes])
         return cls(key, blocks, dtype, axes, sizes)
 
     @property
@@ -71,6 +69,8 @@ class Blocks:
 
     def mask(self, widths: Sequence[int], left: bool = False) -> Array:
         """Return where the samples' own cells are, once each of `axes` has its width."""
+        if len(widths) == 1:
+            return length_mask(np.minimum(self.lengths, widths[0]), widths[0], left)
         ordered = [width for _, width in sorted(zip(self.axes, widths, strict=True))]
         mask = np.zeros((len(self.blocks), *ordered), bool)
         for cells, block in zip(mask, self.blocks, strict=True):
@@ -78,10 +78,14 @@ class Blocks:
         return mask
 
     def padded(self, mask: Array, fill: float, left: bool = False) -> Tensor:
-        """Return a new tensor: the samples where `mask` is, cropped to it, and `fill` around."""
+        """Return a new tensor of the samples, padded with `fill` or cropped to fit `mask`."""
+        check_fill(self.key, fill, self.dtype)
         shape = self.shapes.max(axis=0)
         shape[sorted(self.axes)] = mask.shape[1:]
-        return paste(self.key, self.blocks, shape.tolist(), self.dtype, fill, left)
+        like = next(_leaves(self.blocks), torch.empty(0)).new_empty(0, dtype=self.dtype)
+        batch = empty((len(self.blocks), *shape.tolist()), like)
+        _write(batch, self.blocks, fill, left)
+        return batch
 
     def _mark(self, cells: Array, block: Block, axis: int, left: bool) -> None:
         if isinstance(block, Tensor):
@@ -97,52 +101,39 @@ class Blocks:
             self._mark(cells, block[0], axis + 1, left)
 
 
-def paste(
-    key: Key, blocks: list[Any], shape: Sequence[int], dtype: torch.dtype, fill: float, left: bool
-) -> Tensor:
-    """Return the batch of `blocks`, each padded or cropped to `shape`."""
-    check_fill(key, fill, dtype)
-    leaves = list(_leaves(blocks))
-    filler = (leaves[0] if leaves else torch.empty(0)).new_full((), fill, dtype=dtype)
-    batch = empty((len(blocks), *shape), filler)
-    # NumPy slices several times faster than torch, but knows no gradients and no other device.
-    is_plain = filler.is_cpu and not any(leaf.requires_grad for leaf in leaves)
-    view: Callable[[Tensor], Any] = _bits if is_plain else torch.as_tensor
-
-    def as_cells(leaf: Tensor) -> Any:
-        return view(leaf if leaf.dtype == dtype else leaf.to(dtype))
-
-    _write(view(batch), blocks, view(filler), left, as_cells)
-    return batch
+def length_mask(lengths: Array, width: int, left: bool) -> Array:
+    """Return a row of `width` flags for each length, with that many of them true."""
+    # Copying windows out of one run of trues and falses is faster than comparing every cell.
+    run = b"\0" * width + b"\1" * width if left else b"\1" * width + b"\0" * width
+    windows = np.ndarray((width + 1, width), bool, run, strides=(1, 1))
+    return windows[lengths if left else width - lengths]
 
 
-def _write(cells: Any, block: Block, fill: Any, left: bool, view: Callable[[Tensor], Any]) -> None:
-    """Write `block` and the fill around it, so that each cell is written once."""
-    sizes = block.shape if isinstance(block, Tensor) else (len(block),)
-    own: tuple[slice, ...] = ()
-    is_cropped = False
-    for size, width in zip(sizes, cells.shape, strict=False):
+def _write(cells: Tensor, block: Block, fill: float, left: bool) -> None:
+    """Write `block` into `cells`, and `fill` around it. Each cell is written once."""
+    sizes = (len(block),) if isinstance(block, list) else block.shape
+    for axis, (size, width) in enumerate(zip(sizes, cells.shape, strict=False)):
         if size < width:
-            cells[(*own, slice(width - size) if left else slice(size, None))] = fill
-        own += (_span(size, width, left),)
-        is_cropped |= size > width
+            cells.narrow(axis, 0 if left else size, width - size).fill_(fill)
+            cells = cells.narrow(axis, width - size if left else 0, size)
+        elif size > width:
+            block = block[:width] if isinstance(block, list) else block.narrow(axis, 0, width)
     if isinstance(block, list):
-        start = own[0].start
-        for i, item in enumerate(block[: len(cells)], start):
-            _write(cells[i], item, fill, left, view)
-    elif block.ndim == cells.ndim:  # else it is [], with nothing to write
-        cells[own] = view(block)[tuple(map(slice, cells.shape))] if is_cropped else view(block)
+        for i, item in enumerate(block):
+            _write(cells[i], item, fill, left)
+    elif block.ndim == cells.ndim:  # otherwise it is [], and there is nothing to copy
+        cells.copy_(block)
 
 
 def _span(size: int, width: int, left: bool) -> slice:
     return slice(max(width - size, 0), width) if left else slice(0, size)
 
 
-def _bits(tensor: Tensor) -> Array:
-    """Return a NumPy view of `tensor`. A float type that NumPy lacks is viewed as integers."""
-    if tensor.is_floating_point() and tensor.itemsize <= 2:
-        tensor = tensor.view(torch.int16 if tensor.itemsize == 2 else torch.int8)
-    return tensor.numpy(force=True) if tensor.is_complex() else tensor.numpy()
+def _known_shapes(shapes: list[tuple[int, ...]], least_rank: int) -> dict[int, tuple[int, ...]]:
+    """Return the shapes by sample, without those of `[]` and `[[]]`, which fit any rank."""
+    rank = max((len(shape) for shape in shapes if shape != (0,)), default=least_rank)
+    known = {i: s for i, s in enumerate(shapes) if s != (0,) and (len(s) == rank or s[-1:] != (0,))}
+    return known or {0: (0,) * rank}
 
 
 def _block(value: Any, what: str, dtype: torch.dtype | None) -> Block:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from omniloader._checks import Array
 from omniloader._tensors import check_fill, has_axis, is_array, to_tensor
-from omniloader.collate._blocks import paste
+from omniloader.collate._blocks import length_mask
 from omniloader.collate._columns import (
     check_shapes,
     exemplar,
@@ -17,10 +17,10 @@ from omniloader.collate._columns import (
     promoted,
     tensors_of,
 )
-from omniloader.collate._memory import empty
+from omniloader.collate._memory import cat, empty
 from omniloader.collate.rules import Key
 
-_SMALL_ROW = 1024  # elements; above it, a copy for each sample beats one masked scatter
+_SMALL_ROW = 4096  # elements; above it, a copy for each sample beats one masked scatter
 _NUMPY_DTYPES = (torch.int64, torch.int32, torch.bool, torch.float32, torch.float64, torch.uint16)
 
 
@@ -47,25 +47,28 @@ class Rows:
     def mask(self, widths: Sequence[int], left: bool = False) -> Array:
         """Return where the samples' own steps are, in rows of the one width."""
         (width,) = widths
-        # Each row is a window on one run of true and false, which beats comparing every cell.
-        run = b"\0" * width + b"\1" * width if left else b"\1" * width + b"\0" * width
-        windows = np.ndarray((width + 1, width), bool, run, strides=(1, 1))
         lengths = self.lengths if self.longest[0] <= width else np.minimum(self.lengths, width)
-        return windows[lengths if left else width - lengths]
+        return length_mask(lengths, width, left)
 
     def padded(self, mask: Array, fill: float, left: bool = False) -> Tensor:
-        """Return a new tensor: the samples where `mask` is, cropped to it, and `fill` around."""
-        first, width = self.pieces[0], mask.shape[1]
-        step = first.shape[1:]
-        is_plain = self.dtype in _NUMPY_DTYPES and first.is_cpu and not first.requires_grad
-        if len(self.pieces) > 1 or len(mask) == 1 or not is_plain or self.longest[0] > width:
-            return paste(self.key, self.split(), (width, *step), self.dtype, fill, left)
+        """Return a new tensor of the samples, padded with `fill` or cropped to fit `mask`."""
         check_fill(self.key, fill, self.dtype)
-        batch = empty((*mask.shape, *step), first)
-        cells = batch.numpy()
-        cells.fill(fill)
-        cells[mask] = first.numpy()
-        return batch
+        first, width = self.pieces[0], mask.shape[1]
+        shape = mask.shape + first.shape[1:]
+        is_plain = self.dtype in _NUMPY_DTYPES and first.is_cpu and not first.requires_grad
+        if len(self.pieces) == 1 and is_plain and self.longest[0] <= width:
+            batch = empty(shape, first)
+            cells = batch.numpy()
+            cells.fill(fill)
+            cells[mask] = first.numpy()
+            return batch
+        gaps = (width - self.lengths).tolist()
+        blank = first.new_full((max(0, *gaps), *shape[2:]), fill)
+        parts = []
+        for piece, gap in zip(self.split(), gaps, strict=True):
+            row = [piece, blank[:gap]] if gap > 0 else [piece[:width] if gap else piece]
+            parts += row[::-1] if left else row
+        return cat(parts).view(shape)
 
 
 def _from_lists(key: Key, values: list[Any], dtype: torch.dtype | None) -> Rows | None:
