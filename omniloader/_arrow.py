@@ -1,8 +1,8 @@
 """Hugging Face `datasets` columns, read from their Arrow storage without decoding rows.
 
-`datasets` is never imported: whoever holds one of its objects has imported it already. Its
-private `_indices` table (left by `select`, `shuffle` and `filter`) is used because the public
-route copies every row's data to apply it.
+This module never imports `datasets`, because a caller who has a `Dataset` has imported it already.
+It reads the private `_indices` table that `select`, `shuffle` and `filter` leave behind, because
+the public way to apply that table copies every row.
 """
 
 import sys
@@ -52,7 +52,7 @@ def _is_flat_list(kind: Any) -> bool:
 
 
 def _stored_column(dataset: Any, key: object) -> Any:
-    # A transform may change rows as they are read, so then the storage proves nothing.
+    # A transform can change rows as they are read, so the stored lengths may be wrong.
     is_arrow = isinstance(dataset, getattr(sys.modules.get("datasets"), "Dataset", ()))
     if is_arrow and dataset.format["type"] != "custom" and key in dataset.column_names:
         return dataset.data.column(key)

@@ -30,7 +30,7 @@ def is_array(value: object) -> bool:
 
 
 def is_hollow(value: Any) -> bool:
-    """Say whether `value` is a list that holds nothing, or only such lists."""
+    """Say whether `value` is an empty list, or nested lists that are all empty."""
     return isinstance(value, list | tuple) and all(map(is_hollow, value))
 
 
@@ -83,7 +83,7 @@ def _convert(value: Any, dtype: torch.dtype | None) -> Tensor:
                 pass
     numbers = np.asarray(value)
     if not numbers.flags.writeable or min(numbers.strides, default=0) < 0:
-        numbers = numbers.copy()  # torch wraps neither
+        numbers = numbers.copy()  # torch cannot wrap read-only or reversed arrays
     tensor = torch.from_numpy(numbers)
     is_python_float = tensor.dtype == torch.float64 and not hasattr(value, "dtype")
     return tensor.to(torch.get_default_dtype()) if is_python_float and dtype is None else tensor

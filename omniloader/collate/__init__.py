@@ -1,4 +1,4 @@
-"""Turning samples into a batch: how long to pad, and with what."""
+"""Collators, which turn a list of samples into a padded or packed batch."""
 
 from omniloader.collate.dynamic import DynamicCollator
 from omniloader.collate.functions import pad_collate, unified_collate

@@ -1,4 +1,4 @@
-"""Padding along any axes, ragged lists included, with one copy of each value."""
+"""Pad along any axes, including those of ragged lists. Each value is copied once."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -68,7 +68,7 @@ class Blocks:
         return replace(self, dtype=dtype)
 
     def mask(self, widths: Sequence[int], left: bool = False) -> Array:
-        """Return where the samples' own cells are, once each of `axes` has its width."""
+        """Return the mask of the real cells. `widths` has the padded size of each of `axes`."""
         if len(widths) == 1:
             return length_mask(np.minimum(self.lengths, widths[0]), widths[0], left)
         ordered = [width for _, width in sorted(zip(self.axes, widths, strict=True))]
@@ -163,13 +163,13 @@ def _shape(key: Key, block: Block) -> tuple[int, ...]:
     shapes = {_shape(key, item) for item in block}
     rank = max(map(len, shapes), default=0)
     if any(len(shape) < rank and shape[-1] for shape in shapes):
-        raise ValueError(f"{key!r} lists items of shapes {sorted(shapes)}, whose axes differ")
+        raise ValueError(f"{key!r} has items with different numbers of axes: {sorted(shapes)}")
     full = (shape for shape in shapes if len(shape) == rank)
     return (len(block), *map(max, zip(*full, strict=True)))
 
 
 def _ragged_axes(key: Key, block: Block, axis: int = 0) -> set[int]:
-    """Return the axes that must be padded for the mask to tell a list's real cells."""
+    """Return the axes of a ragged list that must be padded for its mask to be exact."""
     if isinstance(block, Tensor):
         return set()
     sizes = enumerate(zip(*{_shape(key, item) for item in block}, strict=False), axis + 1)

@@ -1,7 +1,8 @@
-"""One key's values across a batch: gathering them, and joining them without padding."""
+"""Gather a column (one key's values across a batch), and join it without padding."""
 
 from collections.abc import Collection, Mapping, Sequence
 from functools import reduce
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -19,9 +20,9 @@ def columns_of(samples: Sequence[Mapping[Any, Any]]) -> dict[Any, list[Any]]:
         raise ValueError("cannot collate an empty batch")
     if set(map(type, samples)) == {dict} and len(set(map(len, samples))) == 1:
         try:
-            return {key: [sample[key] for sample in samples] for key in samples[0]}
+            return {key: list(map(itemgetter(key), samples)) for key in samples[0]}
         except KeyError:
-            pass  # as many keys, but not the same ones
+            pass  # the samples have equally many keys, but not the same ones
     keys: dict[Any, Any] = {}
     for i, sample in enumerate(samples):
         if not isinstance(sample, Mapping):
@@ -31,12 +32,12 @@ def columns_of(samples: Sequence[Mapping[Any, Any]]) -> dict[Any, list[Any]]:
 
 
 def exemplar(values: list[Any]) -> Any:
-    """Return the first value that tells what kind they all are."""
+    """Return the first value that shows what type the column holds."""
     return next(filter(tells_kind, values), values[0])
 
 
 def tells_kind(value: Any) -> bool:
-    """`None` and an empty list do not say whether a column holds numbers."""
+    """Say whether `value` shows its column's type. `None` and empty lists do not."""
     return value is not None and not is_hollow(value)
 
 
@@ -72,7 +73,7 @@ def tensors_of(key: Key, values: list[Any], dtype: torch.dtype | None) -> list[T
 
 
 def promoted(tensors: list[Tensor]) -> list[Tensor]:
-    """Return the tensors in the one dtype that holds them all."""
+    """Return the tensors converted to a common dtype."""
     dtypes = {tensor.dtype for tensor in tensors}
     if len(dtypes) == 1:
         return tensors
@@ -102,7 +103,7 @@ def concat(key: Key, values: list[Any], axis: int, dtype: torch.dtype | None) ->
 
 
 def stack_or_list(key: Key, values: list[Any], may_lack: bool) -> Any:
-    """Stack arrays and numbers, and list the rest. `may_lack` lets some samples lack a number."""
+    """Stack arrays and numbers, and list the rest. With `may_lack`, list numbers with gaps too."""
     first = exemplar(values)
     if is_array(first):
         return stack(key, values)
@@ -116,15 +117,16 @@ def stack_or_list(key: Key, values: list[Any], may_lack: bool) -> Any:
 
 def positive_axes(key: Key, axes: Sequence[int], shapes: Mapping[int, Sequence[int]]) -> list[int]:
     """Return `axes` counted from the front. `shapes` has the shape of each sample, by index."""
-    for i, shape in shapes.items():
-        if not shape:
-            raise ValueError(f"{key!r} is a scalar in sample {i}, and has no axis to pad or join")
-        if not -len(shape) <= min(axes) <= max(axes) < len(shape):
-            raise ValueError(
-                f"{key!r} has shape {tuple(shape)} in sample {i}, which has no axis "
-                f"{max(axes) if max(axes) >= len(shape) else min(axes)}"
-            )
-    positive = [axis % len(shape) for axis in axes]
+    rank = min(map(len, shapes.values()))
+    if not -rank <= min(axes) <= max(axes) < rank:
+        i = next(i for i, shape in shapes.items() if len(shape) == rank)
+        if not rank:
+            raise ValueError(f"{key!r} is a scalar in sample {i}, so it has no axis to pad or join")
+        raise ValueError(
+            f"{key!r} has shape {tuple(shapes[i])} in sample {i}, which has no axis "
+            f"{max(axes) if max(axes) >= rank else min(axes)}"
+        )
+    positive = [axis % rank for axis in axes]
     if len(set(positive)) < len(axes):
         raise ValueError(f"axis={axes} names one axis of {key!r} twice")
     return positive

@@ -1,4 +1,4 @@
-"""The structure of a batch's samples, matched with the rules that mirror it."""
+"""Split samples into columns, level by level, and match each column with its rule."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,14 +17,14 @@ def loaded(samples: Sequence[Any], skip_none: bool) -> Sequence[Any] | None:
 def named_columns(samples: Sequence[Any]) -> dict[Any, list[Any]]:
     """Return the columns of dicts by key, of named tuples by field, and of tuples by position."""
     kinds = set(map(type, samples))
-    if all(issubclass(kind, Mapping) for kind in kinds):
+    if kinds == {dict} or all(issubclass(kind, Mapping) for kind in kinds):
         return columns_of(samples)
     for i, sample in enumerate(samples):
         if sample is None:
             raise TypeError(f"sample {i} is None; to leave such samples out, pass skip_none=True")
     if not all(issubclass(kind, tuple) for kind in kinds):
         got = " and ".join(sorted(kind.__name__ for kind in kinds))
-        raise TypeError(f"samples must be dicts, or else all be tuples, got {got}")
+        raise TypeError(f"samples must be dicts, or all be tuples, got {got}")
     for i, sample in enumerate(samples):
         if len(sample) != len(samples[0]):
             raise ValueError(
@@ -35,7 +35,7 @@ def named_columns(samples: Sequence[Any]) -> dict[Any, list[Any]]:
 
 
 class Level:
-    """One dict or tuple of the samples: the sample itself, or a part that `rules` nests.
+    """One level of the samples: the top one, or a nested dict or tuple that `rules` names.
 
     Attributes:
         columns: The values under each key.
@@ -74,7 +74,7 @@ class Level:
         return getattr(self.tuple_type, "_make", tuple)(batch.values())
 
     def key(self, name: Key) -> Key:
-        """Return the column that `name` means. A tuple's position may stand for a field."""
+        """Return the column for `name`. A named tuple's fields can be given by position."""
         size = len(self.columns)
         if self.tuple_type and isinstance(name, int) and -size <= name < size:
             return list(self.columns)[name]
@@ -87,4 +87,4 @@ def _nested(key: Key, values: list[Any], rules: Rules) -> Level:
     try:
         return Level([{} if value is None else value for value in values], rules)
     except (TypeError, ValueError) as error:
-        raise type(error)(f"under {key!r}, which rules nests: {error}") from None
+        raise type(error)(f"under {key!r}, which has nested rules: {error}") from None

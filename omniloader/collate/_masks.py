@@ -1,4 +1,4 @@
-"""Masks that samples supply, and the lengths and positions that follow from a mask."""
+"""Pad the samples' own masks, and compute lengths and positions from a mask."""
 
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ class Masked(NamedTuple):
 
     values: Tensor
     own: Array  # the cells that the samples filled
-    real: Array  # those that no supplied mask hides
+    real: Array  # the same, less the cells that the samples' own masks hide
     sizes: Array  # the samples' lengths before cropping
 
     def mask(self) -> Tensor:
@@ -39,7 +39,7 @@ class Masked(NamedTuple):
 
 def supplied_mask(name: str, flags: list[Any], of: Rows | Blocks, own: Array, left: bool) -> Array:
     """Return the samples' own masks for the column `of`, padded as it is."""
-    # One flag, or none, speaks for all of a sample's steps.
+    # A single flag applies to every step of its sample, and a missing mask keeps them all.
     flags = [
         flag if has_axis(flag) else np.full(length, flag is None or bool(flag))
         for flag, length in zip(flags, of.lengths.tolist(), strict=True)
@@ -47,7 +47,7 @@ def supplied_mask(name: str, flags: list[Any], of: Rows | Blocks, own: Array, le
     rank = own.ndim - 1
     given = Rows.of(name, flags) if rank == 1 else Blocks.of(name, flags, range(rank))
     wrong = (given.lengths != of.lengths).reshape(len(own), -1).any(axis=1)
-    if rank > 1:  # two ragged lists may differ within one outline
+    if rank > 1:  # two ragged lists can differ and still have the same padded shape
         wrong |= (own & ~given.mask(own.shape[1:], left)).reshape(len(own), -1).any(axis=1)
     if not wrong.any() and (mask := given.padded(own, 0, left)).shape == own.shape:
         return mask.bool().numpy(force=True)
@@ -71,7 +71,7 @@ def positions(tokens: Masked, attention_mask: Any) -> Tensor:
 
 
 def checked_lengths(name: str, supplied: list[Any], padded: Masked) -> Tensor:
-    """Return the column's lengths, and refuse to replace other ones that the samples supply."""
+    """Return the column's lengths. Raise if the samples hold different ones under `name`."""
     lengths = padded.lengths()
     for i, given in enumerate(supplied):
         cropped = None if given is None else np.minimum(np.asarray(given), padded.own.shape[1:])
@@ -84,12 +84,12 @@ def checked_lengths(name: str, supplied: list[Any], padded: Masked) -> Tensor:
 
 
 def put(batch: dict[Any, Any], name: Any, value: Any) -> None:
-    """Add `value` to the batch. Two keys may share a mask's name only while their masks agree."""
+    """Add `value` to the batch. Raise if `name` already holds a different value."""
     first = batch.setdefault(name, value)
     if first is value:
         return
     if not (torch.is_tensor(first) and torch.is_tensor(value) and first.equal(value.to(first))):
         raise ValueError(
             f"the batch would hold two different values under {name!r}; "
-            "give each key's mask a name of its own in masks"
+            "give each key a different mask name in masks="
         )

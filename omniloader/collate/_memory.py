@@ -1,7 +1,7 @@
-"""Where a batch is built.
+"""Allocate batches, in shared memory when inside a DataLoader worker.
 
-A DataLoader worker hands tensors over in shared memory, and first copies there any that are not.
-Building a large batch in shared memory saves that copy.
+A worker sends tensors to the main process through shared memory, and copies any tensor that is not
+there yet. Building a large batch in shared memory saves that copy.
 """
 
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ def empty(shape: Sequence[int], like: Tensor) -> Tensor:
     size = prod(shape) * like.itemsize
     if size < _LARGE or get_worker_info() is None or not like.is_cpu:
         return like.new_empty(shape)
-    # The private call is the one that default_collate makes. The public share_memory_() copies.
+    # default_collate uses this private call too. The public share_memory_() would make a copy.
     storage = torch.UntypedStorage._new_shared(size)
     return like.new_empty(0).set_(storage).view(tuple(shape))
 

@@ -1,4 +1,4 @@
-"""Where each sample sits in a packed row, and what tells a model so."""
+"""Lay samples out in a packed row, and build the tensors that mark their boundaries."""
 
 from functools import cached_property
 from typing import Any
@@ -45,8 +45,8 @@ class Pack:
         for i in np.flatnonzero(rows.lengths != self.lengths):
             raise ValueError(
                 f"{key!r} has {rows.lengths[i]} entries in sample {i}, but {self.key!r} has "
-                f"{self.lengths[i]}; if it is not one for each token, name it in rules, with "
-                "Concat(), Stack(), Pad() or Keep()"
+                f"{self.lengths[i]}; if it does not hold one entry per token, give it "
+                "Concat(), Stack(), Pad() or Keep() in rules"
             )
         return rows
 
@@ -61,7 +61,7 @@ class Pack:
         return cat([*parts, blank[: self.tail]])[None]
 
     def positions(self, start: int, supplied: list[Any] | None) -> Tensor:
-        """Return the samples' own positions where they have them, else counts from `start`."""
+        """Return the row's positions. A sample without its own counts up from `start`."""
         counted = torch.from_numpy(self.offsets + start)[None]
         if supplied is None or all(own is None for own in supplied):
             return counted
@@ -72,7 +72,7 @@ class Pack:
         own = self.row(self.per_token("position_ids", supplied), 0)
         if own.ndim > 2:
             return own
-        # Padding counts on from its sample's last position, so it looks like no new sample.
+        # Positions keep rising through a sample's padding. A restart would look like a new sample.
         cells = np.arange(self.width)
         last = np.maximum.accumulate(np.where(self.is_token | (self.offsets == 0), cells, 0))
         own = own[:, last] + torch.from_numpy(cells - last).to(own.device)

@@ -1,4 +1,4 @@
-"""Padding along the first axis, the common case, without a Python step for each short sample."""
+"""Pad along the first axis. This is the common case, so short samples avoid a Python loop."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,12 +20,15 @@ from omniloader.collate._columns import (
 from omniloader.collate._memory import cat, empty
 from omniloader.collate.rules import Key
 
-_SMALL_ROW = 4096  # elements; above it, a copy for each sample beats one masked scatter
+_SMALL_ROW = 4096  # elements; for longer samples, copying each is faster than one masked write
 _NUMPY_DTYPES = (torch.int64, torch.int32, torch.bool, torch.float32, torch.float64, torch.uint16)
 
 
 class Rows:
-    """Sequences that agree in all but length: as one tensor if they are small, else apart."""
+    """A column of sequences that differ only in length.
+
+    `pieces` holds one tensor for each sample. Short samples are joined into a single piece.
+    """
 
     def __init__(self, key: Key, pieces: list[Tensor], lengths: list[int]) -> None:
         self.key, self.pieces, self.dtype = key, pieces, pieces[0].dtype
@@ -33,7 +36,8 @@ class Rows:
 
     @classmethod
     def of(cls, key: Key, values: list[Any], dtype: torch.dtype | None = None) -> "Rows":
-        return _from_lists(key, values, dtype) or _from_tensors(key, values, dtype)
+        at_once = _from_lists if type(values[0]) is list else _from_vectors
+        return at_once(key, values, dtype) or _one_by_one(key, values, dtype)
 
     def to(self, dtype: torch.dtype) -> "Rows":
         return Rows(self.key, [piece.to(dtype) for piece in self.pieces], self.lengths.tolist())
@@ -45,7 +49,7 @@ class Rows:
         return list(self.pieces[0].split(self.lengths.tolist()))
 
     def mask(self, widths: Sequence[int], left: bool = False) -> Array:
-        """Return where the samples' own steps are, in rows of the one width."""
+        """Return the mask of the real steps. `widths` has one entry, the padded length."""
         (width,) = widths
         lengths = self.lengths if self.longest[0] <= width else np.minimum(self.lengths, width)
         return length_mask(lengths, width, left)
@@ -73,7 +77,7 @@ class Rows:
 
 def _from_lists(key: Key, values: list[Any], dtype: torch.dtype | None) -> Rows | None:
     """Convert flat lists of numbers all at once. Return `None` for any other column."""
-    if type(values[0]) is not list or set(map(type, values)) != {list}:
+    if set(map(type, values)) != {list}:
         return None
     first = exemplar(values)
     if not first or has_axis(first[0]):
@@ -84,21 +88,33 @@ def _from_lists(key: Key, values: list[Any], dtype: torch.dtype | None) -> Rows 
     try:
         return Rows(key, [to_tensor(flat, repr(key), dtype)], list(map(len, values)))
     except ValueError:
-        return None  # converting them one by one names the sample
+        return None  # _one_by_one raises an error that names the sample
 
 
-def _from_tensors(key: Key, values: list[Any], dtype: torch.dtype | None) -> Rows:
+def _from_vectors(key: Key, values: list[Any], dtype: torch.dtype | None) -> Rows | None:
+    """Join short 1-D tensors all at once. Return `None` for any other column."""
+    if type(values[0]) is not Tensor or values[0].ndim != 1 or dtype is not None:
+        return None
+    try:
+        lengths = list(map(Tensor.numel, values))
+        if 0 in lengths or sum(lengths) > _SMALL_ROW * len(lengths):
+            return None
+        return Rows(key, [torch.cat(values)], lengths)
+    except (TypeError, RuntimeError):
+        return None  # _one_by_one converts the odd sample, or names it
+
+
+def _one_by_one(key: Key, values: list[Any], dtype: torch.dtype | None) -> Rows:
     tensors = tensors_of(key, values, dtype)
-    sizes = lengths = list(map(Tensor.numel, tensors))
-    if set(map(Tensor.dim, tensors)) != {1}:
-        shapes = [tensor.shape for tensor in tensors]
-        known = {i: shape for i, shape in enumerate(shapes) if shape != (0,)}  # [] fits any step
+    shapes = [tensor.shape for tensor in tensors]
+    known = {i: shape for i, shape in enumerate(shapes) if shape != (0,)}  # [] fits any shape
+    if known:
         check_shapes(key, known, free=positive_axes(key, (0,), known))
-        lengths = [shape[0] for shape in shapes]
-    if 0 in lengths:  # an empty list has no dtype of its own to contribute
+    lengths = [shape[0] for shape in shapes]
+    if 0 in lengths:  # an empty list takes the other samples' dtype and shape
         like = max(tensors, key=lambda tensor: (len(tensor), tensor.ndim))
         if not any(lengths) and dtype is None and not is_array(values[0]):
             like = like.long()
         tensors = [tensor if len(tensor) else like[:0] for tensor in tensors]
-    is_small = sum(sizes) <= _SMALL_ROW * len(sizes)
+    is_small = sum(map(Tensor.numel, tensors)) <= _SMALL_ROW * len(tensors)
     return Rows(key, [torch.cat(tensors)] if is_small else promoted(tensors), lengths)

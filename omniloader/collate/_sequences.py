@@ -1,4 +1,4 @@
-"""Which of a sample's values are sequences to pad, and how each is read."""
+"""Decide which keys of a sample to pad, and read their columns."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -14,7 +14,14 @@ from omniloader.data.schema import TensorSpec
 
 _FIRST_AXIS = Pad()
 # A tokenizer's other outputs. They must stay aligned with input_ids, so they follow its rule.
-_BESIDE_TOKENS = ("attention_mask", "token_type_ids", "position_ids")
+_BESIDE_TOKENS = (
+    "attention_mask",
+    "position_ids",
+    "token_type_ids",
+    "mm_token_type_ids",
+    "special_tokens_mask",
+    "assistant_masks",
+)
 
 
 def pad_rules(level: Level, declared: list[Key] | None, named: Collection[Key]) -> dict[Key, Pad]:
@@ -22,7 +29,7 @@ def pad_rules(level: Level, declared: list[Key] | None, named: Collection[Key]) 
 
     Args:
         level: The columns and their explicit rules.
-        declared: The sequences, if the collator was told them. Else they are found by their values.
+        declared: The keys from `keys` or the schema. If `None`, the values decide what to pad.
         named: The keys that the collator's options treat as sequences.
     """
     columns = level.columns
@@ -32,8 +39,8 @@ def pad_rules(level: Level, declared: list[Key] | None, named: Collection[Key]) 
         found = [key for key in free if key in declared]
     else:
         found = [key for key in free if _has_time_axis(key, columns)]
-        # Empty lists may stand for strings. They are padded if the key is known to hold numbers,
-        # or if there is nothing else that the collator could be meant to pad.
+        # A column of empty lists could hold strings in other batches. So pad it only if its key is
+        # known to hold numbers, or if the sample has nothing else to pad.
         blank = [key for key in free if key not in found and is_blank(columns[key])]
         has_other = bool(found or level.rules or level.nested)
         found += [key for key in blank if not has_other or _holds_numbers(key, columns, named)]
@@ -60,7 +67,7 @@ def column_of(key: Key, values: list[Any], rule: Pad, spec: TensorSpec | None) -
 
 
 def _has_time_axis(key: Key, columns: dict[Any, list[Any]]) -> bool:
-    # One flag for the whole value is how OmniLoader marks a vector that has no time axis.
+    # OmniLoader gives a vector without a time axis a scalar mask. Such a vector is not padded.
     mask = columns.get(f"{key}_mask", [None])[0]
     return is_sequence(columns[key]) and getattr(mask, "ndim", None) != 0
 

@@ -1,4 +1,4 @@
-"""The collator that pads each batch to a length of its own."""
+"""The collator that pads each batch only as far as that batch needs."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
@@ -29,32 +29,34 @@ _NATIVE = NativeLength()
 
 
 class DynamicCollator:
-    """Collate dicts or tuples of tensors, arrays or lists, padding each sequence.
+    """Collate dicts or tuples of tensors, arrays or lists, and pad their sequences.
 
-    Without a rule, a sequence is padded along its first axis, numbers and other arrays are
-    stacked, and the rest is listed. The batch has the sample's structure. In a dict, a sequence's
-    mask and lengths are its neighbours; in a tuple, it comes back as `Padded`. Masks come from
-    lengths and from the masks that samples supply, never from values.
+    By default, sequences are padded along their first axis, numbers are stacked, and other values
+    are listed. `rules` changes that for the keys it names. The batch has the same structure as a
+    sample. In a dict, masks and lengths are extra keys. In a tuple, a padded item becomes a
+    `Padded`. Masks are made from lengths, so a real token may equal the pad value.
 
-    Each argument is kept as an attribute. Those that name keys apply at every level of nesting.
+    Every argument can be read back as an attribute. Arguments that name keys, other than `rules`,
+    apply at every level of a nested sample.
 
     Args:
-        schema: Names the sequences, and gives their dtypes, fills and `time_dim`.
-        keys: The keys to pad. By default the schema's sequences, or without a schema, every
-            numeric value that has an axis.
-        regime: To what length to pad: one regime, or a mapping from key to regime. It rounds
-            every sequence, so give a class vector or a fixed image the rule `Stack()`.
-        pad_values: The fill of each key. By default the spec's placeholder, else -100 for integer
-            `labels` and `shift_labels`, else 0.
-        side: Where the padding goes.
+        schema: Says which keys are sequences, and gives their dtypes, pad values and `time_dim`.
+        keys: The keys to pad. By default these are the schema's sequences. Without a schema, every
+            numeric value that has an axis is padded.
+        regime: The length to pad to: one regime, or a mapping from key to regime. A single regime
+            applies to every padded key, so give class vectors and images the rule `Stack()`.
+        pad_values: The value to pad each key with. The default is the spec's placeholder if there
+            is a spec, -100 for integer `labels` and `shift_labels`, and otherwise 0.
+        side: Which side to pad on.
         masks: `True` adds a bool `<key>_mask` for every sequence. A mapping from key to mask name
-            adds just those. A supplied mask of either name is combined with it.
-        lengths: Add `<key>_lengths`: each sample's steps, up to its last unmasked one.
-        rules: `Pad`, `Stack`, `Concat` or `Keep`, by key or tuple position, nested as the sample
-            is. A rule overrides the options above.
-        skip_none: Leave out samples that are `None`. If all are, the batch is `None`.
-        position_ids: Add `position_ids` that count the real tokens of `input_ids` from 0, unless
-            the samples have their own.
+            adds only those masks. If a sample has its own mask under either name, the steps that
+            it masks out stay masked out.
+        lengths: Add `<key>_lengths`, the length of each sample up to its last unmasked step.
+        rules: A `Pad`, `Stack`, `Concat` or `Keep` for each key or tuple position that needs one,
+            nested like the sample. A rule overrides the arguments above.
+        skip_none: Leave out samples that are `None`. If all of them are, return `None`.
+        position_ids: Add `position_ids` that count the real tokens of `input_ids` from 0. Samples
+            that have their own `position_ids` keep them.
 
     Examples:
         >>> collate = DynamicCollator(masks={"input_ids": "attention_mask"})
@@ -99,7 +101,10 @@ class DynamicCollator:
         self._specs: dict[Key, TensorSpec] = {spec.name: spec for spec in specs}
         for key, name in self._mask_names.items():
             if name in self._mask_names:
-                raise ValueError(f"masks calls the mask of {key!r} {name!r}, which is a sequence")
+                raise ValueError(
+                    f"masks names the mask of {key!r} {name!r}, which is a sequence; "
+                    "choose another name"
+                )
         if (declared := self._declared()) is not None and not self.rules:
             self._check_options(declared)
             for key in declared:
@@ -112,14 +117,8 @@ class DynamicCollator:
         root, declared = Level(kept, self.rules), self._declared()
         named = [key for option in self._options().values() for key in option]
         pads = {level: pad_rules(level, declared, named) for level in root.walk()}
-        for key in declared or ():
-            require_key(key, {each: 0 for at in pads for each in (*at.columns, *at.rules)})
-        self._check_options([key for level in pads for key in pads[level]])
-        in_dicts = [key for level in pads if not level.tuple_type for key in pads[level]]
-        if self.position_ids and "input_ids" not in in_dicts:
-            raise ValueError("position_ids=True needs dict samples with the sequence 'input_ids'")
-        for key in self._mask_names.keys() - in_dicts:
-            raise ValueError(f"masks names {key!r}, but a tuple's item has its mask in Padded")
+        if declared or named or self.position_ids:
+            self._check_samples(pads, declared or [])
         return self._collate(root, pads)
 
     @property
@@ -142,8 +141,23 @@ class DynamicCollator:
                 if key not in keys:
                     raise ValueError(f"{name} names {key!r}, but the sequence keys are {keys}")
 
+    def _check_samples(self, pads: dict[Level, dict[Key, Pad]], declared: list[Key]) -> None:
+        """Refuse arguments that name keys which these samples do not have."""
+        present = dict.fromkeys(key for level in pads for key in (*level.columns, *level.rules))
+        for key in declared:
+            require_key(key, present)
+        self._check_options([key for level in pads for key in pads[level]])
+        in_dicts = [key for level in pads if not level.tuple_type for key in pads[level]]
+        if self.position_ids and "input_ids" not in in_dicts:
+            raise ValueError("position_ids=True needs dict samples with the sequence 'input_ids'")
+        for key in self._mask_names.keys() - in_dicts:
+            raise ValueError(
+                f"masks names {key!r}, which is an item of a tuple; leave it out, and read the "
+                "item's mask from its Padded.mask"
+            )
+
     def _collate(self, level: Level, pads: dict[Level, dict[Key, Pad]]) -> Any:
-        # Supplied masks and lengths are found first, so that none is mistaken for a value.
+        # Find the samples' own masks and lengths first, so that they are not collated as values.
         supplied: dict[Key, dict[str, list[Any]]] = {key: {} for key in pads[level]}
         taken: set[Key] = set()
         for key in () if level.tuple_type else pads[level]:
@@ -208,7 +222,8 @@ class DynamicCollator:
         regimes = rule.regime if isinstance(rule.regime, tuple) else [rule.regime] * len(rule.axes)
         widths = [self._width(key, *pair) for pair in zip(regimes, column.longest, strict=True)]
         if column.longest == [1] and any(map(hides_all, supplied.values())):
-            # Only OmniLoader's placeholders. Budgets count them as 0, so they are not rounded up.
+            # Every sample lacks this key and holds OmniLoader's one masked step. Samplers count
+            # that as length 0, so rounding it up would exceed their budget.
             widths = [max(1, self._width(key, regimes[0], 0))]
         left = (rule.side or self.side) == "left"
         real = own = column.mask(widths, left)
@@ -226,7 +241,7 @@ class DynamicCollator:
         except ValueError as error:
             raise ValueError(f"cannot pad {key!r}: {error}") from None
         if width % 1:
-            raise ValueError(f"cannot pad {key!r} to {width}; a collator's regime counts steps")
+            raise ValueError(f"cannot pad {key!r} to {width}; the regime must give a whole number")
         return int(width)
 
     def _fill(self, key: Key, rule: Pad, dtype: torch.dtype) -> float:

@@ -1,4 +1,4 @@
-"""The collator for packs: samples end to end in one row."""
+"""The collator that joins samples end to end in one row."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -22,31 +22,38 @@ _LOSS_MASKS = ("completion_mask", "assistant_masks")
 
 
 class PackedCollator:
-    """Join a batch into one `[1, T]` row, as a transformers causal language model takes it.
+    """Join samples end to end into one `[1, T]` row for a transformers causal language model.
 
-    The batch is a dict. It holds `key`; `labels` (the samples' own, else their tokens; -100 on each
-    sample's first token and on padding); `position_ids` (the samples' own, else restarting at each
-    sample); `cu_seq_lens_q/k` and `max_length_q/k`; and `use_cache=False`. It has no 2-D
-    `attention_mask`: with one, or with the cache, the samples would silently see each other. Other
-    per-token keys are joined alike, numbers are stacked, and the rest is listed.
+    Pass the whole batch to the model, as in `model(**batch)`. It is a dict with:
 
-    Each argument is kept as an attribute.
+    - `key`: the tokens.
+    - `labels`: the samples' labels, or their tokens if they have none. They are -100 on padding,
+      on each sample's first token, and wherever a loss mask is 0.
+    - `position_ids`: the samples' own, or positions that restart at each sample.
+    - `cu_seq_lens_q/k` and `max_length_q/k`: the boundaries, for flash attention.
+    - `use_cache=False`. With the cache, or a 2-D `attention_mask`, samples would see each other.
+
+    Other sequences are joined like the tokens, numbers are stacked, and other values are listed.
+    Every argument can be read back as an attribute.
 
     Args:
         key: The key of the tokens, or their position in a tuple.
-        pad_to: Pad the row to this length, with a segment of its own. A longer batch is an error.
+        pad_to: Pad the row to this length. The padding is a separate segment. A longer batch is
+            an error.
         pad_value: The token to pad with.
         position_start: The position of each sample's first token.
-        rules: `Pad`, `Stack`, `Concat` or `Keep` for the keys that are not one entry for each
-            token, as in `DynamicCollator`.
-        skip_none: Leave out samples that are `None`. If all are, the batch is `None`.
+        rules: A `Pad`, `Stack`, `Concat` or `Keep` for each key that does not hold one entry per
+            token. They work as in `DynamicCollator`.
+        skip_none: Leave out samples that are `None`. If all of them are, return `None`.
         multiple_of: Pad every sample to a multiple of this, for context parallelism. The
-            boundaries count that padding, and it carries no loss.
-        seq_idx: Add `seq_idx`, each token's segment, for convolutional and state-space layers.
+            boundaries include that padding, and its labels are -100.
+        seq_idx: Add `seq_idx`, the number of each token's segment. Convolutional and state-space
+            layers need it to keep samples apart.
         block_mask: Add a causal, additive `[1, 1, T, T]` `attention_mask`, for models that do not
-            find the boundaries in the positions.
-        loss_masks: Per-token keys that are 0 where a token is no target. They apply to `labels`
-            and `shift_labels`, as `labels_mask` always does. A sample may lack them.
+            read the boundaries from `position_ids`.
+        loss_masks: The keys that are 0 on tokens that should not be trained on. They apply to
+            `labels` and `shift_labels`, and so does `labels_mask`. A sample without them is
+            trained on in full.
 
     Examples:
         >>> batch = PackedCollator()([{"input_ids": [7, 8, 9]}, {"input_ids": [5, 6]}])
@@ -82,7 +89,7 @@ class PackedCollator:
         if (self.pad_to or 0) % self.multiple_of:
             raise ValueError(f"pad_to={pad_to} must be a multiple of multiple_of={multiple_of}")
         for name in self.rules.keys() & {key, "attention_mask"}:
-            raise ValueError(f"rules names {name!r}, which the pack itself decides; leave it out")
+            raise ValueError(f"PackedCollator handles {name!r} itself; leave it out of rules")
 
     def __call__(self, samples: Sequence[Any]) -> Any:
         """Return the row of `samples`."""
@@ -118,12 +125,12 @@ class PackedCollator:
         return batch | _by_rule(level, rules, len(kept)) if rules else batch
 
     def _loss_masks(self, pack: Pack, level: Level) -> dict[Key, Tensor]:
-        """Return the row of each loss mask that a sample has. One that lacks it is all targets."""
+        """Return the row of each loss mask. It is true throughout a sample that lacks the mask."""
         names = [level.key(name) for name in self.loss_masks]
         if set(names) - set(_LOSS_MASKS) and not level.columns.keys() & names:
             raise ValueError(
                 f"loss_masks names {names}, but the samples' keys are {list(level.columns)}; "
-                "where a sample has no mask, give None"
+                "if a sample has no mask, set the key to None"
             )
         rows: dict[Key, Tensor] = {}
         for name in ("labels_mask", *names):
@@ -135,15 +142,15 @@ class PackedCollator:
         return rows
 
     def _boundaries(self, pack: Pack) -> dict[str, Any]:
-        told: dict[str, Any] = {}
+        marks: dict[str, Any] = {}
         for side in "qk":
-            told[f"cu_seq_lens_{side}"] = torch.from_numpy(pack.boundaries.astype(np.int32))
-            told[f"max_length_{side}"] = int(pack.segments.max(initial=0))
+            marks[f"cu_seq_lens_{side}"] = torch.from_numpy(pack.boundaries.astype(np.int32))
+            marks[f"max_length_{side}"] = int(pack.segments.max(initial=0))
         if self.seq_idx:
-            told["seq_idx"] = pack.seq_idx()
+            marks["seq_idx"] = pack.seq_idx()
         if self.block_mask:
-            told["attention_mask"] = pack.block_mask()
-        return told | {"use_cache": False}
+            marks["attention_mask"] = pack.block_mask()
+        return marks | {"use_cache": False}
 
 
 def _tokens(key: Key, values: list[Any]) -> Rows:
@@ -162,7 +169,7 @@ def _targets(pack: Pack, rows: Rows, masks: Iterable[Tensor], shift: bool) -> Te
     """Return a row of labels. With `shift`, each cell is the label of the token after it."""
     targets = pack.row(rows if rows.dtype.is_floating_point else rows.to(torch.int64), IGNORE_INDEX)
     if not shift:
-        targets[0, pack.boundaries[:-1]] = IGNORE_INDEX  # the sample before must not predict it
+        targets[0, pack.boundaries[:-1]] = IGNORE_INDEX  # no sample predicts the next one's start
     for mask in masks:
         hidden = mask == 0
         if shift:

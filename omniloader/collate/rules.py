@@ -1,4 +1,4 @@
-"""The rules that say how one value of a sample joins the batch."""
+"""Rules that tell a collator what to do with one key of a sample."""
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
@@ -15,16 +15,16 @@ __all__ = ["Concat", "Keep", "Pad", "Padded", "Stack"]
 
 @dataclass(frozen=True)
 class Pad:
-    """Pad one axis, or each of several. The other axes must agree between samples.
+    """Pad one axis, or several. The other axes must have the same size in every sample.
 
-    The mask has the batch axis and the padded axes. An option left at `None` is the collator's.
+    The mask has the batch axis and the padded axes. Options left at `None` come from the collator.
 
     Args:
-        axis: The axis of one sample's value, or a tuple of axes. A ragged list, such as a
-            sample's negatives, takes `(0, 1)`.
-        value: The fill.
-        side: Where the padding goes.
-        regime: To what length to pad: one regime, or a tuple with one for each of `axis`.
+        axis: The axis to pad, or a tuple of axes, counted without the batch axis. Use `(0, 1)` for
+            a list of sequences, such as a sample's negatives.
+        value: The value to pad with.
+        side: Which side to pad on.
+        regime: The length to pad to: one regime, or a tuple with one regime for each axis.
 
     Examples:
         >>> from omniloader import DynamicCollator
@@ -63,15 +63,23 @@ class Pad:
 
 @dataclass(frozen=True)
 class Stack:
-    """Stack values of one shape, such as class vectors or fixed images. They are never padded."""
+    """Stack values that all have the same shape, such as class vectors. They are never padded.
+
+    Examples:
+        >>> from omniloader import DynamicCollator, NativeLength
+        >>> collate = DynamicCollator(regime=NativeLength(8), rules={"classes": Stack()})
+        >>> batch = collate([{"ids": [5, 6], "classes": [0.2, 0.3, 0.5]}])
+        >>> batch["ids"].shape, batch["classes"].shape
+        (torch.Size([1, 8]), torch.Size([1, 3]))
+    """
 
 
 @dataclass(frozen=True)
 class Concat:
-    """Join the samples' values along an axis, such as image patches. It adds no batch axis.
+    """Concatenate values such as image patches along an axis, without adding a batch axis.
 
-    A sample that lacks the value, or gives `None` or `[]`, adds nothing. If all do, the result is
-    `None`, or is left out where no sample has the key.
+    A value that is missing, `None` or `[]` adds nothing. If no sample adds anything, the batch
+    holds `None`. If no sample has the key at all, the batch does not have it either.
 
     Examples:
         >>> from omniloader import DynamicCollator
@@ -96,7 +104,8 @@ class Padded(NamedTuple):
     Attributes:
         values: The padded batch.
         mask: True on real steps. It has the batch axis and the padded axes.
-        lengths: Each sample's length, `[batch]`; for several padded axes, `[batch, axes]`.
+        lengths: Each sample's length. Its shape is `[batch]`, or `[batch, axes]` if several axes
+            are padded.
     """
 
     values: Tensor

@@ -44,7 +44,7 @@ def read_cache(path: Path, fresh: Any) -> Array:
 
 
 def check_writable(path: Path) -> None:
-    """Fail now, and not after the scan, if the cache cannot be written."""
+    """Raise if the cache cannot be written. Call it before the slow scan of the dataset."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         TemporaryFile(dir=path.parent).close()
@@ -62,7 +62,7 @@ def write_cache(path: Path, lengths: Array) -> None:
 
 
 def _longest(lengths: Array) -> Array:
-    """Return the longest samples of each field: a change of truncation shows only in them."""
+    """Return the longest samples of each field. A new truncation limit changes only those."""
     if len(lengths) <= _SPOT_CHECKS:
         return np.arange(len(lengths))
     return np.argpartition(lengths, -_SPOT_CHECKS, axis=0)[-_SPOT_CHECKS:].ravel()

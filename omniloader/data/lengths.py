@@ -1,4 +1,4 @@
-"""Measuring a dataset once, so that planning never reads a sample."""
+"""Measure a dataset once, so that samplers never have to read a sample."""
 
 import os
 import warnings
@@ -32,19 +32,19 @@ def sequence_lengths(
 ) -> Array:
     """Return the length of every sample of a map-style dataset.
 
-    A sequence counts as its size along `axis`, and a number (a duration, say) as itself. A column
-    of a Hugging Face dataset is measured in its Arrow storage, without decoding rows.
+    The length of a sequence is its size along `axis`. A number, such as a duration, is used as it
+    is. A column of a Hugging Face dataset is measured in its Arrow storage, without decoding rows.
 
     Args:
         dataset: Anything with `len` and integer indexing.
-        key: Where the sequence is: a dict key, a tuple position, or a function of the sample.
-            A function that returns a tuple gives one field for each entry. `None` measures the
+        key: What to measure: a dict key, a tuple position, or a function of the sample. If the
+            function returns a tuple, each sample gets a row of lengths. `None` measures the
             sample itself.
-        axis: The axis to measure, such as -1 for `[1, T]` audio. A ragged list counts as its
-            longest item. If this axis never varies and another does, a warning says so.
+        axis: The axis to measure, such as -1 for `[1, T]` audio. You get a warning if this axis
+            has the same size in every sample while another axis varies.
         num_workers: The number of DataLoader workers that read samples.
-        cache: A `.npy` file to read if it exists, and else to write. It is refused if it does not
-            match the dataset's size, or its longest samples and a few others measured again.
+        cache: The path of a `.npy` file. It is read if it exists, and written if not. Reading it
+            measures the longest samples and a few others again, and raises if they have changed.
 
     Examples:
         >>> sequence_lengths([{"text": [5, 6, 7]}, {"text": [8]}], "text")
@@ -124,7 +124,7 @@ def _length(value: Any, axis: int, index: int) -> Any:
     if isinstance(value, Real):
         return value
     if not hasattr(value, "__len__"):
-        raise TypeError(f"sample {index} gives {value!r}, which is no sequence and no number")
+        raise TypeError(f"sample {index} gives {value!r}, which is not a sequence or a number")
     if axis == 0:
         return len(value)
     shape = _shape(value)
@@ -157,15 +157,15 @@ def _warn_of_another_axis(measured: _Measured, lengths: Array) -> None:
         if odd is not None:
             axis = max(at for at in range(len(first)) if first[at] != odd[at])
             warnings.warn(
-                f"axis {measured.axis} has one length in every sample, but the shapes differ, such "
-                f"as {first} and {odd}; to measure the axis that varies, pass "
+                f"axis {measured.axis} has the same size in every sample, but another axis varies, "
+                f"as in the shapes {first} and {odd}; to measure that one, pass "
                 f"axis={-1 if 0 < axis == len(first) - 1 else axis}",
                 stacklevel=3,
             )
 
 
 def _measure_all(measured: _Measured, num_workers: int) -> Array:
-    # With a generator of its own, DataLoader leaves torch's global one alone.
+    # Without its own generator, DataLoader would advance torch's global one.
     loader = DataLoader(
         measured, 64, num_workers=num_workers, collate_fn=list, generator=torch.Generator()
     )

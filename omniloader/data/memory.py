@@ -15,12 +15,12 @@ __all__ = ["DictTensorDataset", "SequenceDataset"]
 
 
 class DictTensorDataset(Dataset[dict[str, Any]]):
-    """Samples as dicts, from one column for each key.
+    """A dataset of dicts, built from one column for each key.
 
     Args:
         tensors: For each key, a tensor whose first axis is the sample, or a list of tensors.
-        metadata: Other values, such as ids. A list, tuple or array has one for each sample;
-            anything else goes into every sample.
+        metadata: Other values, such as ids. A list, tuple or array must have one entry for each
+            sample. Any other value is repeated in every sample.
 
     Examples:
         >>> DictTensorDataset({"y": torch.tensor([4, 5])}, {"id": ["a", "b"], "source": "web"})[1]
@@ -65,7 +65,7 @@ class SequenceDataset(Dataset[tuple[Tensor, int]]):
         if len(rows) != len(self._labels):
             raise ValueError(f"got {len(rows)} sequences but {len(self._labels)} labels")
         self.lengths = np.array([row.shape[0] for row in rows], np.int64)
-        # One flat array: forked workers share it, and spawned ones unpickle it at once.
+        # Forked workers can share one flat array, and spawned workers unpickle it quickly.
         self._tokens = np.concatenate([np.arange(0), *rows])
         self._ends = np.cumsum(self.lengths)
 

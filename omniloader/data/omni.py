@@ -3,6 +3,7 @@
 import os
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -22,18 +23,19 @@ __all__ = ["OmniLoader"]
 
 
 class OmniLoader(Dataset[dict[str, Any]]):
-    """A map-style dataset over several datasets of dicts, whose samples all have the same keys.
+    """Read several datasets of dicts as one map-style dataset, even if their keys differ.
 
-    Each sample holds every key of the union with a bool `<key>_mask`, combined with any that the
-    source supplies. A key that the source does not declare, or gives as `None`, is its
-    placeholder, masked out. Undeclared values pass through, unless they are arrays.
+    Every sample has the keys of all the schemas, each with a bool `<key>_mask`. If a dataset does
+    not declare a key, or gives `None` for it, the value is the key's placeholder and its mask is
+    false. A dataset's own `<key>_mask` is respected. Keys that are in no schema are passed through,
+    except for tensors and arrays, which are dropped.
 
     Args:
         datasets: Map-style datasets whose samples are dicts.
-        schemas: What each of them holds.
+        schemas: One schema for each dataset.
         schema: The keys to serve; by default, the union of `schemas`.
-        pad_features: `True` pads or crops every sequence to its `time_dim`. `False` keeps native
-            lengths for a collator to pad, and makes an absent sequence one masked step.
+        pad_features: `True` pads or crops every sequence to its `time_dim`. `False` leaves the
+            padding to a collator, and a missing sequence is then a single masked step.
 
     Attributes:
         schema: The unified schema.
@@ -101,7 +103,8 @@ class OmniLoader(Dataset[dict[str, Any]]):
     ) -> OmniSampler:
         """Return a sampler that mixes the datasets by `strategy`.
 
-        `seed` and `subsample` are for the default, proportional one; a strategy has its own.
+        The default strategy uses every sample once, and takes `seed` and `subsample`. If you pass
+        a strategy, give those two arguments to the strategy instead.
         """
         if strategy is None:
             strategy = ProportionalStrategy(self.dataset_sizes, seed, subsample)
@@ -116,17 +119,24 @@ class OmniLoader(Dataset[dict[str, Any]]):
     def sequence_lengths(
         self, *keys: str, num_workers: int = 0, cache: str | os.PathLike[str] | None = None
     ) -> list[Any]:
-        """Return each sample's native length under a key, or a row of them under several.
+        """Return each sample's unpadded length. With several keys, each sample gets a row.
 
-        An absent sequence has length 0. The options are those of `omniloader.sequence_lengths`.
+        A missing sequence has length 0. The options are those of `omniloader.sequence_lengths`.
         """
         sequences = [spec.name for spec in self.schema.specs if spec.is_sequence]
         if not keys or not set(keys) <= set(sequences):
             raise ValueError(f"keys must be among the sequences {sequences}, got {list(keys)}")
-        lengths = sequence_lengths(
-            _Lengths(self, keys), _as_fields, num_workers=num_workers, cache=cache
-        )
+        measure = partial(self._measure, keys)
+        lengths = sequence_lengths(range(len(self)), measure, num_workers=num_workers, cache=cache)
         return lengths.tolist()
+
+    def _measure(self, keys: Sequence[str], index: int) -> int | tuple[int, ...]:
+        sample, where = self._read(index)
+        lengths = tuple(
+            0 if sample[key] is None else len(_native(self.schema.spec(key), sample, where)[0])
+            for key in keys
+        )
+        return lengths if len(keys) > 1 else lengths[0]
 
     def _read(self, index: int) -> tuple[dict[str, Any], str]:
         """Return a source's sample, with `None` for the keys that its schema leaves out."""
@@ -138,32 +148,13 @@ class OmniLoader(Dataset[dict[str, Any]]):
         if missing := sorted(declared & self.schema.keys - sample.keys()):
             raise ValueError(
                 f"{where} has the keys {list(sample)}, but its schema declares {missing[0]!r}; "
-                "where a sample lacks a value, give None"
+                "if a sample has no value, set the key to None"
             )
         return {**sample, **dict.fromkeys(self.schema.keys - declared)}, where
 
 
-class _Lengths:
-    """The native lengths of an `OmniLoader`'s samples, as a dataset."""
-
-    def __init__(self, loader: OmniLoader, keys: Sequence[str]) -> None:
-        self.loader, self.keys = loader, keys
-
-    def __len__(self) -> int:
-        return len(self.loader)
-
-    def __getitem__(self, index: int) -> list[int]:
-        sample, where = self.loader._read(index)
-        specs = map(self.loader.schema.spec, self.keys)
-        return [0 if sample[s.name] is None else len(_native(s, sample, where)[0]) for s in specs]
-
-
-def _as_fields(lengths: list[int]) -> int | tuple[int, ...]:
-    return lengths[0] if len(lengths) == 1 else tuple(lengths)
-
-
 def _native(spec: TensorSpec, sample: Mapping[str, Any], where: str) -> tuple[Tensor, Tensor]:
-    """Return a key's value at its own length, and its mask."""
+    """Return a key's unpadded value and its mask."""
     axes = int(spec.is_sequence)
     if sample[spec.name] is None:
         value = torch.full((1,) * axes + spec.trailing_shape, spec.placeholder, dtype=spec.dtype)

@@ -1,4 +1,4 @@
-"""What the samples of a dataset hold."""
+"""Schemas, which describe the keys of a dataset's samples."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -14,17 +14,18 @@ __all__ = ["DatasetSchema", "TensorSpec", "UnifiedSchema"]
 
 @dataclass(frozen=True, init=False)
 class TensorSpec:
-    """One key of a sample.
+    """The shape, dtype and placeholder of one key of a sample.
 
     Args:
         name: The key.
         feature_dim: Short for `shape=(feature_dim,)`.
         shape: The shape of the value or, for a sequence, of one step. By default, a scalar.
-        time_dim: Makes the key a sequence, and is its length under the fixed regime.
+        time_dim: Set it to make the key a sequence. It is the length that `FixedLength()` and
+            `OmniLoader(pad_features=True)` pad or crop to.
         dtype: A torch dtype, or its name.
-        placeholder: The fill for padding, and for samples that lack the key. By default it is 0,
-            but -100 for integer `labels`, so that a loss skips it. An unsigned sequence of labels
-            becomes int64 to hold that.
+        placeholder: The value for padding, and for samples that lack the key. The default is 0.
+            For integer `labels` and `shift_labels` it is -100, which losses ignore, and a sequence
+            of unsigned labels becomes int64 so that it can hold -100.
 
     Examples:
         >>> TensorSpec("audio", feature_dim=80, time_dim=1000).value_shape
@@ -37,7 +38,7 @@ class TensorSpec:
     time_dim: int | None
     dtype: torch.dtype
     placeholder: float = field(compare=False)
-    # NaN is a common placeholder, and must agree with itself.
+    # Specs compare placeholders as text, because NaN is a common one and NaN != NaN.
     _placeholder: str = field(init=False, repr=False)
 
     def __init__(
@@ -90,12 +91,12 @@ class TensorSpec:
 
     @property
     def mask_shape(self) -> tuple[int, ...]:
-        """One flag for each of `time_dim` steps, or a single flag."""
+        """The shape of the mask: `(time_dim,)` for a sequence, and otherwise `()`."""
         return () if self.time_dim is None else (self.time_dim,)
 
     @property
     def value_shape(self) -> tuple[int, ...]:
-        """The whole shape, under the fixed regime."""
+        """The whole shape. A sequence has `time_dim` steps."""
         return self.mask_shape + self.trailing_shape
 
     def placeholder_value(self) -> Tensor:
@@ -117,7 +118,7 @@ class _Schema:
                 raise TypeError(f"features and targets must hold TensorSpecs, got {spec!r}")
             if spec.name in self._by_name:
                 raise ValueError(
-                    f"{spec.name!r} is declared twice; a key is one feature or one target"
+                    f"{spec.name!r} is declared twice; list it once, as a feature or as a target"
                 )
             self._by_name[spec.name] = spec
         self.keys = set(self._by_name)
@@ -146,11 +147,13 @@ class DatasetSchema(_Schema):
 
 
 class UnifiedSchema(_Schema):
-    """The union of several schemas, with the same attributes. Specs of one name must agree.
+    """The union of several schemas, with the attributes of a `DatasetSchema` and two more.
+
+    Specs that have the same name must be equal.
 
     Attributes:
         feature_keys: The features' names, in order of first appearance.
-        target_keys: The targets' names, likewise.
+        target_keys: The targets' names, in order of first appearance.
     """
 
     def __init__(self, schemas: Iterable["DatasetSchema | UnifiedSchema"]) -> None:

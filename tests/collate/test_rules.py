@@ -232,7 +232,7 @@ def xs(*values):
         (xs("a"), {"x": Pad(-1)}, "must be numbers"),
         (xs([[1], [2, 3]]), None, r"ragged list.*Pad\(axis=\(0, 1\)\)"),
         (xs([[1], [2, 3]]), {"x": Pad(1)}, r"ragged list.*Pad\(axis=\(0, 1\)\)"),
-        (xs([[1], [[2]]]), {"x": Pad((0, 1))}, "whose axes differ"),
+        (xs([[1], [[2]]]), {"x": Pad((0, 1))}, "different numbers of axes"),
         (xs([1]), {"z": Pad()}, "lacks the key 'z'"),
         (xs([1], None), {"x": Pad(-1)}, "sample 1 lacks"),
         (xs({"y": [1]}), {"x": {"z": Pad()}}, "under 'x'.*lacks the key 'z'"),
@@ -262,7 +262,7 @@ def test_what_cannot_be_collated_is_named_with_a_remedy(samples, rules, message)
         (lambda: collate([], [Pad()]), "must map keys"),
         (lambda: collate(xs([1]), {"x": Stack()}, pad_values={"x": 1}), "pad_values names 'x'"),
         (lambda: collate(xs([1]), {"x": {}}), "under 'x'.*got list"),
-        (lambda: collate([([1],)], masks={0: "mask"}), "its mask in Padded"),
+        (lambda: collate([([1],)], masks={0: "mask"}), "from its Padded.mask"),
         (lambda: collate([{"x": 1}, (1,)]), "got dict and tuple"),
     ],
 )
