@@ -27,11 +27,18 @@ plugins:
             show_source: false
 nav:
   - Tour: index.md
+  - Recipes:
+      - recipes/packing.md
+      - recipes/speech.md
+      - recipes/translation.md
+      - recipes/vision-language.md
+      - recipes/inference.md
   - Guides:
       - choosing.md
       - bucketing.md
       - budgets.md
       - collation.md
+      - lengths.md
       - data.md
       - tuning.md
       - files.md
