@@ -1,6 +1,7 @@
 """DynamicCollator beside pad_sequence, DataCollatorWithPadding and a plain copy, on one thread."""
 
 from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -47,12 +48,21 @@ def tokens():
     compare("64 lists of about 128", "DataCollatorWithPadding", *runs, **timing)
 
 
+def copy(batch):
+    """Copy every tensor of a finished batch, masks included."""
+    if isinstance(batch, torch.Tensor):
+        return batch.clone()
+    return [copy(part) for part in (batch.values() if isinstance(batch, dict) else batch)]
+
+
 def floats():
-    header("Large floats", "batch", "rule", "one copy", "omniloader", "time / copy")
+    header("Large floats", "batch", "rule", "omniloader", "/ copy of the batch", "/ torch.cat")
     rand = torch.rand
     for name, rule, values in (
         ("32 x [1000, 80]", Pad(), [rand(n, 80) for n in around(1000)]),
         ("32 x [80, 1000]", Pad(-1), [rand(80, n) for n in around(1000)]),
+        ("32 x [3000, 80]", Pad(), [rand(n, 80) for n in around(3000)]),
+        ("32 x [80, 3000]", Pad(-1), [rand(80, n) for n in around(3000)]),
         ("32 x [1, 160000]", Pad(-1), [rand(1, n) for n in around(160_000)]),
         ("32 x [3, 224, 224]", Pad((1, 2)), list(map(rand, [3] * 32, around(224), around(224)))),
         ("8 x [128, 128, 32]", Pad((0, 1)), [rand(n, n, 32) for n in around(128, 8)]),
@@ -61,24 +71,30 @@ def floats():
             Pad((0, 1)),
             [[rand(n, 80) for n in around(1000, 4)] for _ in range(8)],
         ),
-        ("32 x [80, 1000], nested twice", {0: {"y": Pad(-1)}}, None),
+        ("32 x [80, 3000], nested twice", {0: {"y": Pad(-1)}}, None),
         ("32 x [3, 224, 224]", Stack(), [rand(3, 224, 224) for _ in range(32)]),
         ("32 x [100, 1176]", Concat(), [rand(n, 1176) for n in around(100)]),
     ):
-        leaves = values = values or [rand(80, n) for n in around(1000)]
+        leaves = values = values or [rand(80, n) for n in around(3000)]
         if isinstance(rule, dict):
             values = [({"y": value},) for value in leaves]
         elif isinstance(values[0], list):
             leaves = [leaf for value in values for leaf in value]
-        copy = partial(torch.cat, [leaf.view(-1) for leaf in leaves])
+        cat = partial(torch.cat, [leaf.view(-1) for leaf in leaves])
         ours = partial(DynamicCollator(rules={"x": rule}), [{"x": value} for value in values])
-        theirs, own = best_times(copy, ours, rounds=60, calls=2) * 1e6
+        copied, joined, own = best_times(partial(copy, ours()), cat, ours, rounds=30, calls=3)
         shown = rule[0]["y"] if isinstance(rule, dict) else rule
         shown = f"Pad({shown.axis})" if isinstance(shown, Pad) else f"{type(shown).__name__}()"
-        row(name, shown, f"{theirs:,.0f} us", f"{own:,.0f} us", f"{own / theirs:.2f}")
+        row(name, shown, f"{own * 1e3:.1f} ms", f"{own / copied:.2f}", f"{own / joined:.2f}")
 
 
-def workers(batches=20):
+def unshared(samples):
+    """Collate as outside a worker, so that the DataLoader must copy the batch to shared memory."""
+    with patch("omniloader.collate._memory.get_worker_info", lambda: None):
+        return DynamicCollator()(samples)
+
+
+def workers(batches=10):
     header("Through one worker", "batch", "peer", "peer's time", "omniloader", "speed-up")
 
     def epoch(samples, collate):
@@ -93,11 +109,12 @@ def workers(batches=20):
 
     for name, lengths, peer_name, peer in (
         ("32 x [3000, 80], ragged", around(3000), "pad_sequence and a mask", pad_and_mask),
+        ("32 x [3000, 80], ragged", around(3000), "omniloader, unshared", unshared),
         ("32 x [3000, 80], equal", [3000] * 32, "default_collate", default_collate),
     ):
         samples = [{"x": torch.rand(n, 80)} for n in lengths]
         runs = (epoch(samples, collate) for collate in (peer, DynamicCollator()))
-        theirs, own = best_times(*runs) * 1e3 / batches
+        theirs, own = best_times(*runs, rounds=12) * 1e3 / batches
         row(name, peer_name, f"{theirs:.1f} ms", f"{own:.1f} ms", f"{theirs / own:.2f}x")
 
 
