@@ -9,7 +9,15 @@ import torch
 from torch import Tensor
 
 from omniloader._tensors import IGNORE_INDEX as IGNORE_INDEX
-from omniloader._tensors import has_axis, is_array, is_hollow, is_label, is_numeric, to_tensor
+from omniloader._tensors import (
+    LABEL_KEYS,
+    has_axis,
+    is_array,
+    is_hollow,
+    is_integer,
+    is_numeric,
+    to_tensor,
+)
 from omniloader.collate import _memory
 from omniloader.collate.rules import Key
 
@@ -82,7 +90,8 @@ def promoted(tensors: list[Tensor]) -> list[Tensor]:
 
 def for_loss(key: Key, value: Any) -> Any:
     """Return integer labels as int64, and anything else as it is."""
-    return value.long() if isinstance(value, Tensor) and is_label(key, value.dtype) else value
+    is_target = key in ("label", *LABEL_KEYS) and isinstance(value, Tensor)
+    return value.long() if is_target and is_integer(value.dtype) else value
 
 
 def stack(key: Key, values: list[Any], dtype: torch.dtype | None = None) -> Tensor:

@@ -16,6 +16,7 @@ from omniloader.collate._masks import (
     positions,
     put,
     supplied_mask,
+    warn_if_misaligned,
 )
 from omniloader.collate._sequences import column_of, pad_rules
 from omniloader.collate.functions import pad_collate, unified_collate
@@ -185,6 +186,8 @@ class DynamicCollator:
                     put(batch, name, item.mask())
                 if name := self._lengths_name(key):
                     put(batch, name, checked_lengths(name, level.columns.get(name, []), item))
+        if "input_ids" in level.rules and "input_ids" in padded:
+            warn_if_misaligned(padded, level.rules)
         if self.position_ids and "input_ids" in padded and "position_ids" not in batch:
             batch["position_ids"] = positions(padded["input_ids"], batch.get("attention_mask"))
         return level.rebuilt(batch)

@@ -194,6 +194,7 @@ def test_integer_labels_reach_the_loss_as_int64(labels):
     for collate in (DynamicCollator(), DynamicCollator(keys=["x"])):
         batch = collate(samples)
         assert (batch["labels"].dtype, batch["x"].dtype) == (torch.int64, torch.int32)
+    assert DynamicCollator(keys=[])([{"label": labels}])["label"].dtype == torch.int64
     assert pad_collate([([1], labels)])[3].dtype == torch.int64
 
 

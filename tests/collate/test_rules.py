@@ -117,6 +117,18 @@ def test_each_key_has_its_own_side():
     assert batch["completion"].tolist() == [[3, 0], [5, 6]]
 
 
+@pytest.mark.parametrize("key", ["labels", "shift_labels", "completion_mask"])
+def test_labels_that_no_longer_line_up_with_their_tokens_are_reported(key):
+    samples = [{"input_ids": [1] * n, key: [1] * n} for n in (1, 2)]
+    left = {"input_ids": Pad(side="left")}
+    with pytest.warns(UserWarning, match=f"'{key}' and 'input_ids' are padded on different sides"):
+        collate(samples, left)
+    assert collate(samples, left | {key: Pad(side="left", value=0)})[key][0].tolist() == [0, 1]
+    assert collate(samples, left | {key: Pad(value=0)})[key][0].tolist() == [1, 0]
+    translations = [{"input_ids": [1] * n, key: [1] * (3 - n)} for n in (1, 2)]
+    assert collate(translations, left)[key][1, 0] == 1
+
+
 def test_stack_is_never_rounded():
     sample = {"ids": [1], "weights": [0.2, 0.3, 0.5], "image": torch.ones(3, 2, 2)}
     batch = collate([sample] * 2, {"weights": Stack(), "image": Stack()}, regime=NativeLength(8))
