@@ -49,6 +49,7 @@ from omniloader.sampling import (
 # isort: split
 from omniloader.collate import *  # noqa: F403
 from omniloader.data import *  # noqa: F403
+from omniloader.sampling import *  # noqa: F403
 from omniloader.streaming import *  # noqa: F403
 
 __all__ = [

@@ -2,7 +2,8 @@
 
 import reprlib
 from collections.abc import Sequence
-from numbers import Integral
+from math import inf
+from numbers import Integral, Real
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -26,6 +27,15 @@ def whole_number_or_none(name: str, value: object, minimum: int = 1) -> int | No
     return None if value is None else whole_number(name, value, minimum)
 
 
+def positive_number(name: str, value: object) -> float:
+    """Return `value` as an int or a float above zero. NumPy's narrow types would overflow."""
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, got {reprlib.repr(value)}")
+    if not 0 < float(value) < inf:
+        raise ValueError(f"{name} must be above zero and finite, got {value}")
+    return int(value) if isinstance(value, Integral) else float(value)
+
+
 def one_of(name: str, value: str, choices: Sequence[str]) -> str:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
@@ -34,6 +44,22 @@ def one_of(name: str, value: str, choices: Sequence[str]) -> str:
 
 def non_negative_numbers(name: str, values: Any) -> Array:
     """Return `values` as an array of finite numbers from zero up. An array is not copied."""
+    array = _numbers(name, values)
+    check_range(name, array)
+    return array
+
+
+def check_range(name: str, values: Array, indices: Array | None = None) -> None:
+    """Refuse a value that is negative or not finite. `indices` say where the values came from."""
+    if values.size and not (values.min() >= 0 and np.isfinite(values.max())):
+        at = int(np.argwhere(~(np.isfinite(values) & (values >= 0)))[0, 0])
+        index = at if indices is None else indices[at]
+        raise ValueError(
+            f"{name} must be finite and not negative, but {name}[{index}] is {values[at]}"
+        )
+
+
+def _numbers(name: str, values: Any) -> Array:
     values = column_values(values)
     if hasattr(values, "detach"):  # a tensor: any device, and dtypes that NumPy lacks
         values = values.detach().cpu()
@@ -53,17 +79,19 @@ def non_negative_numbers(name: str, values: Any) -> Array:
         if index is not None:
             raise TypeError(f"{name} must hold numbers, but {name}[{index}] is {values[index]!r}")
         array = np.array(array.tolist())
-    if array.size and not (array.min() >= 0 and np.isfinite(array.max())):
-        index = int(np.argwhere(~(np.isfinite(array) & (array >= 0)))[0, 0])
-        raise ValueError(
-            f"{name} must be finite and not negative, but {name}[{index}] is {array[index]}"
-        )
     return array
 
 
 def as_lengths(lengths: Any) -> Array:
     """Return checked lengths of shape `(n,)`, or `(n, fields)` for two fields or more."""
-    array = non_negative_numbers("lengths", lengths)
+    array = unread_lengths(lengths)
+    check_range("lengths", array)
+    return array
+
+
+def unread_lengths(lengths: Any) -> Array:
+    """Return `lengths` with their type and shape checked. No value of an array is read."""
+    array = _numbers("lengths", lengths)
     if array.ndim > 2 or 0 in array.shape[1:]:
         raise ValueError(f"lengths must have shape (n,) or (n, fields), got {array.shape}")
     return array[:, 0] if array.shape[1:] == (1,) else array

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from omniloader._core.seeding import permutation
 from omniloader.collate.dynamic import pad_collate
 from omniloader.data.memory import SequenceDataset
 from omniloader.sampling.bucketing import LengthBucketBatchSampler
-from omniloader.sampling.seeding import _permutation
 
 __all__ = ["make_loader"]
 
@@ -44,7 +44,7 @@ def make_loader(
         )
     dataset = SequenceDataset(sequences, labels)
     # Were ties left in index order, a file grouped by label would make one-class batches.
-    scrambled: Any = _permutation(len(dataset), seed=0)
+    scrambled: Any = permutation(len(dataset), seed=0)
     batch_sampler = LengthBucketBatchSampler(
         scrambled, dataset.lengths, batch_size, None, seed=seed, remainder="spread"
     )

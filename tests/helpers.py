@@ -10,6 +10,7 @@ from itertools import chain
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import strategies as st
 from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
@@ -43,6 +44,7 @@ SAMPLERS = {
     ),
 }
 
+copies_may_meet = pytest.mark.filterwarnings("ignore:copies of an oversampled index")
 streams = st.sampled_from(list(STREAMS.values()))
 whole_lengths = st.integers(0, 20)
 float_lengths = st.integers(0, 2000).map(lambda hundredths: hundredths / 100)

@@ -5,15 +5,14 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from math import ceil, inf
-from numbers import Integral, Real
-from typing import Any
+from math import ceil
 
 import numpy as np
 from numpy.typing import ArrayLike
 from typing_extensions import Self, override
 
-__all__ = ["FixedLength", "NativeLength", "Regime", "TieredLength"]
+from omniloader._checks import Array, check_range, positive_number, whole_number
+from omniloader._core.tiers import cheapest_ends
 
 
 class Regime(ABC):
@@ -31,23 +30,28 @@ class Regime(ABC):
 class NativeLength(Regime):
     """Pad to the batch's longest sample, rounded up to `multiple_of`.
 
-    The default, 1, rounds nothing, so that seconds stay exact.
+    `multiple_of` may be a fraction, for lengths in seconds. The default, 1, rounds nothing, so
+    that seconds stay exact.
 
     Examples:
         >>> NativeLength(multiple_of=8).padded_length(13)
         16
     """
 
-    multiple_of: int = 1
+    multiple_of: float = 1
 
     def __post_init__(self) -> None:
-        _check_positive("multiple_of", self.multiple_of, Integral)
+        object.__setattr__(self, "multiple_of", positive_number("multiple_of", self.multiple_of))
 
     @override
     def padded_length(self, longest: float) -> float:
         if self.multiple_of == 1:
             return longest
-        return ceil(longest / self.multiple_of) * self.multiple_of
+        count = float(longest) / self.multiple_of
+        if self.multiple_of % 1 == 0:
+            return ceil(count) * self.multiple_of
+        # 0.56 is seven times 0.08, although the quotient of the two floats is a little more.
+        return max(ceil(round(count, 9)) * self.multiple_of, float(longest))
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,7 @@ class FixedLength(Regime):
 
     def __post_init__(self) -> None:
         if self.time_dim is not None:
-            _check_positive("time_dim", self.time_dim, Real)
+            object.__setattr__(self, "time_dim", positive_number("time_dim", self.time_dim))
 
     @override
     def padded_length(self, longest: float) -> float:
@@ -90,7 +94,7 @@ class TieredLength(Regime):
     def __post_init__(self) -> None:
         tiers = tuple(np.ravel(self.tiers).tolist())
         for tier in tiers:
-            _check_positive("each of tiers", tier, Real)
+            positive_number("each of tiers", tier)
         if not tiers or any(low >= high for low, high in pairwise(tiers)):
             raise ValueError(f"tiers must be one or more rising lengths, got {list(tiers)}")
         object.__setattr__(self, "tiers", tiers)
@@ -112,49 +116,47 @@ class TieredLength(Regime):
             >>> TieredLength.fit([3, 4, 4, 30, 32, 100], count=3).tiers
             (4, 32, 100)
         """
-        _check_positive("count", count, Integral)
+        count = whole_number("count", count)
         array = np.asarray(lengths)
         if array.ndim != 1 or array.dtype.kind not in "iuf" or not np.any(array):
             raise ValueError("lengths must be a flat list of numbers, at least one above zero")
-        bad = np.flatnonzero(~(np.isfinite(array) & (array >= 0)))
-        if bad.size:
-            raise ValueError(
-                f"lengths must be finite and not negative, but lengths[{bad[0]}] is {array[bad[0]]}"
-            )
+        check_range("lengths", array)
         values, counts = np.unique(np.maximum(array, array[array > 0].min()), return_counts=True)
-        ends = _cheapest_ends(values.astype(float), counts, min(count, len(values)))
+        ends = cheapest_ends(values.astype(float), counts, min(count, len(values)))
         return cls(values[ends].tolist())
 
 
-def _cheapest_ends(values: Any, counts: Any, tiers: int) -> list[int]:
-    """Return where in the rising `values` each tier ends, for the least total padded size."""
-    below = np.concatenate([[0], np.cumsum(counts)])
-    cost = np.concatenate([[0], below[1:] * values])  # cost[j]: of the first j values
-    starts = []
-    for _ in range(tiers - 1):
-        previous, cost, start = cost, cost.copy(), np.zeros(len(cost), int)
-        # The best start of the last tier never moves left as its end moves right, so solving
-        # the middle end halves the search on both sides.
-        pending = [(1, len(values), 0, len(values) - 1)]
-        while pending:
-            first, last, low, high = pending.pop()
-            if first <= last:
-                end = (first + last) // 2
-                span = slice(low, min(high, end - 1) + 1)
-                options = previous[span] + (below[end] - below[span]) * values[end - 1]
-                best = int(options.argmin())
-                cost[end], start[end] = options[best], low + best
-                pending += [(first, end - 1, low, low + best), (end + 1, last, low + best, high)]
-        starts.append(start)
-    ends = [len(values)]
-    for start in reversed(starts):
-        ends.append(int(start[ends[-1]]))
-    return [end - 1 for end in reversed(ends) if end]
+def field_regimes(regime: Regime | Sequence[Regime], lengths: Array) -> list[Regime]:
+    """Return one regime for each field of `lengths`."""
+    fields = 1 if lengths.ndim == 1 else lengths.shape[1]
+    regimes = as_regimes(regime)
+    if isinstance(regimes, Regime):
+        return [regimes] * fields
+    if len(regimes) != fields:
+        raise ValueError(f"regime has {len(regimes)} entries, but lengths has {fields} fields")
+    return list(regimes)
 
 
-def _check_positive(name: str, value: Any, kind: type) -> None:
-    if isinstance(value, bool) or not isinstance(value, kind):
-        wanted = "an integer" if kind is Integral else "a number"
-        raise TypeError(f"{name} must be {wanted}, got {value!r}")
-    if not 0 < float(value) < inf:  # type: ignore[arg-type]
-        raise ValueError(f"{name} must be above zero and finite, got {value}")
+def as_regimes(regime: Regime | Sequence[Regime]) -> Regime | tuple[Regime, ...]:
+    regimes = tuple(regime) if isinstance(regime, Sequence) else (regime,)
+    if not all(isinstance(each, Regime) for each in regimes):
+        raise TypeError(f"regime must be a Regime such as NativeLength(), got {regime!r}")
+    return regime if isinstance(regime, Regime) else regimes
+
+
+def padded_lengths(lengths: Array, regimes: Sequence[Regime]) -> Array:
+    """Return the length to which each field's regime pads each entry."""
+    if all(regime == NativeLength() for regime in regimes) or not len(lengths):
+        return lengths
+    if lengths.ndim == 2:
+        columns = zip(lengths.T, regimes, strict=True)
+        return np.column_stack([padded_lengths(column, [regime]) for column, regime in columns])
+    if lengths.dtype.kind != "f" and lengths.max() < len(lengths):  # counting beats sorting
+        occurs = np.bincount(lengths.astype(np.int64, copy=False)) > 0
+        values, places = np.flatnonzero(occurs), (np.cumsum(occurs) - 1)[lengths]
+    else:
+        values, places = np.unique(lengths, return_inverse=True)
+    padded = np.array([regimes[0].padded_length(value) for value in values.tolist()])
+    if (np.diff(padded) < 0).any():
+        raise ValueError(f"{regimes[0]!r} pads a longer sample to a shorter length")
+    return padded[places]

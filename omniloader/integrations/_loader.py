@@ -50,7 +50,7 @@ class CountingLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the batch sampler's state after the last batch that was handed out."""
-        in_pass = self.batch_sampler._progress.current is not None
+        in_pass = self.batch_sampler.runner.current is not None
         return self.batch_sampler.state_dict(self._consumed() if in_pass else None)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -65,9 +65,9 @@ class LightningLoader(CountingLoader):
         self._follow_trainer()
         loader = self._loader()
         loader.worker_init_fn = self.worker_init_fn
-        this, batches = self.batch_sampler._coming_pass(), iter(loader)
+        this, batches = self.batch_sampler.runner.coming_pass(), iter(loader)
         for batch in self._counted(batches):
-            if this.start + self._taken == len(this.share):
+            if this.start + self._taken == this.length:
                 next(batches, None)  # Lightning never asks past the end, which stops the workers
             yield batch
 

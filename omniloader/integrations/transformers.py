@@ -16,9 +16,9 @@ from transformers import EvalPrediction, Trainer, TrainingArguments
 from typing_extensions import override
 
 from omniloader._checks import Array
+from omniloader._core.plan import chained
 from omniloader.collate._columns import IGNORE_INDEX
 from omniloader.integrations._loader import sharded, with_batch_sampler
-from omniloader.sampling._progress import Bookmark
 from omniloader.sampling.distributed import DistributedBatchSampler
 from omniloader.sampling.planned import PlannedBatchSampler
 
@@ -112,7 +112,7 @@ class BatchSamplerTrainer(Trainer):
 
         compute_metrics: Any = self.compute_metrics
         batch_size = self.args.per_device_eval_batch_size
-        batches = sampler._this_pass().share.batches()
+        batches = sampler.runner.this_pass().batches()
         self._eval_lengths = (sampler.lengths[batch].tolist() for batch in batches)
         self.gather_function = _gather_unequal
         self.compute_metrics = compute_metrics and compute_in_order
@@ -160,14 +160,14 @@ class _Loader:
     def __iter__(self) -> Iterator[Any]:
         # The Trainer saves no sampler state: it works the place out from its step count.
         if self.skip:
-            self.batch_sampler._progress.restore(Bookmark(self.batch_sampler.epoch, self.skip))
+            self.batch_sampler.runner.seek(self.batch_sampler.epoch, self.skip)
         self.skip = 0
         return iter(self._loader)
 
 
 def _dataset_order(sampler: DistributedBatchSampler) -> Array:
     """Return the order that sorts what the Trainer gathers, step by step and rank by rank."""
-    plan = sampler._this_pass().plan
+    plan = chained([each.plan for each in sampler.runner.this_pass().course.stretches()])
     served = plan.joined().indices
     if not np.array_equal(np.sort(served), np.arange(len(sampler.lengths))):
         raise ValueError(

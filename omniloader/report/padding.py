@@ -8,17 +8,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from omniloader._checks import Array, as_indices, as_lengths
-from omniloader.collate.regimes import FixedLength, NativeLength, Regime
-from omniloader.sampling._planning.plan import (
-    Plan,
-    batch_costs,
+from omniloader._core.costs import Pricing
+from omniloader._core.plan import Plan, chained, field_sum, offsets_of, widened
+from omniloader._core.regimes import (
+    FixedLength,
+    NativeLength,
+    Regime,
     field_regimes,
-    field_sum,
-    offsets_of,
     padded_lengths,
-    widened,
 )
-from omniloader.sampling._planning.spread import spread_offsets
+from omniloader._core.spread import spread_offsets
 from omniloader.sampling.planned import PlannedBatchSampler
 
 __all__ = ["PaddingReport", "padding_report"]
@@ -102,8 +101,9 @@ def padding_report(
     array = as_lengths(lengths)
     regimes = field_regimes(regime, array)
     if isinstance(batches, PlannedBatchSampler):
-        plan = batches._this_pass().share.joined()
-        packed = batches._packed if packed is None else packed
+        this = batches.runner.this_pass()
+        plan = chained([this.share.of(each.plan).joined() for each in this.course.stretches()])
+        packed = batches.runner.planner.policy.packed if packed is None else packed
     else:
         plan = _plan_of(batches)
     samples = widened(array[as_indices("batches", plan.indices, len(array))])
@@ -124,7 +124,9 @@ def padding_report(
         and len(samples) > (len(plan) - 1) * sizes.max()
     ):
         room = np.sort(padded_lengths(samples, regimes))
-        least_padded = batch_costs(room, spread_offsets(room, int(sizes.max()))).sum().item()
+        least_padded = (
+            Pricing().of_batches(room, spread_offsets(room, int(sizes.max()))).sum().item()
+        )
         least = _waste(real, min(least_padded, padded))  # min: float sums differ in their last bit
     worst = np.argsort(-costs, kind="stable")[:1]
     return PaddingReport(

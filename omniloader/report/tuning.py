@@ -8,10 +8,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 from tqdm.auto import tqdm
 
-from omniloader._checks import Array, as_lengths, whole_number, whole_number_or_none
+from omniloader._checks import (
+    Array,
+    as_lengths,
+    positive_number,
+    whole_number,
+    whole_number_or_none,
+)
+from omniloader._core.plan import Plan, widened
 from omniloader.report.padding import _amount, _waste
-from omniloader.sampling._limited import _as_limits
-from omniloader.sampling._planning.plan import Plan, batch_costs, widened
 from omniloader.sampling.bucketing import LengthBucketBatchSampler
 from omniloader.sampling.budgets import TokenBudgetBatchSampler
 from omniloader.sampling.distributed import DistributedBatchSampler
@@ -148,7 +153,7 @@ def tune(
         raise ValueError(
             f"{len(array)} samples in batches of {batch_size} make no equal steps on {ranks} ranks"
         )
-    limit = None if max_tokens is None else _as_limits(max_tokens, array).item()
+    limit = None if max_tokens is None else positive_number("max_tokens", max_tokens)
     oversize = int((array > limit).sum()) if limit else 0
     settings = list(_settings(array, int(batch_size), limit, oversize))
     trials = [
@@ -192,12 +197,14 @@ def _build(kind: str, options: dict[str, Any], lengths: Array, seed: int) -> Pla
 
 
 def _try(kind: str, options: dict[str, Any], lengths: Array, ranks: int | None, seed: int) -> Trial:
-    sampler = _build(kind, options, lengths, seed)
+    sampler: Any = _build(kind, options, lengths, seed)
     if ranks:
         sampler = DistributedBatchSampler(sampler, ranks, 0)
-    plan, following = (sampler._plan_pass(epoch, None).plan for epoch in (0, 1))
-    costs = batch_costs(lengths[plan.indices], plan.offsets, sampler._packed)[plan.order]
-    if sampler._packed:
+    plan = sampler.runner.coming_pass().course.stretch.plan
+    sampler.set_epoch(1)
+    following = sampler.runner.coming_pass().course.stretch.plan
+    costs = sampler.runner.planner.costs(plan)[plan.order]
+    if sampler.runner.planner.policy.packed:
         costs = np.maximum(costs, options["max_tokens"])
     padded = costs.sum().item()
     wait = None

@@ -1,5 +1,8 @@
 """Which samples an epoch holds, who shares a batch, and which rank takes it."""
 
+from omniloader._core.balancing import balance
+from omniloader._core.policies import Buckets, Budget, Packs, Policy
+from omniloader._core.seeding import epoch_seed
 from omniloader.sampling.bucketing import LengthBucketBatchSampler
 from omniloader.sampling.budgets import TokenBudgetBatchSampler
 from omniloader.sampling.canonical import (
@@ -20,12 +23,13 @@ from omniloader.sampling.mixing import (
 )
 from omniloader.sampling.packing import PackingBatchSampler
 from omniloader.sampling.planned import PlannedBatchSampler
-from omniloader.sampling.seeding import epoch_seed
 from omniloader.sampling.streams import OmniSampler, ShuffledSampler, SizedSampler
 from omniloader.sampling.subsampling import ExhaustionPolicy, SubsampleConfig
 
 __all__ = [
     "AnnealedTemperatureStrategy",
+    "Buckets",
+    "Budget",
     "CanonicalGroupBatchSampler",
     "DistributedBatchSampler",
     "ExhaustionPolicy",
@@ -34,7 +38,9 @@ __all__ = [
     "MixingStrategy",
     "OmniSampler",
     "PackingBatchSampler",
+    "Packs",
     "PlannedBatchSampler",
+    "Policy",
     "ProportionalStrategy",
     "RoundRobinStrategy",
     "ShuffledSampler",
@@ -42,6 +48,7 @@ __all__ = [
     "SubsampleConfig",
     "TemperatureStrategy",
     "TokenBudgetBatchSampler",
+    "balance",
     "build_canonical_group_batch_sampler",
     "build_canonical_mimo_data_loader",
     "canonical_grid_size",

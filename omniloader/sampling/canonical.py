@@ -48,9 +48,10 @@ def covered_canonical_groups(dp_rank: int, dp_size: int, grid_size: int) -> list
         [3, 4, 5]
     """
     width, excess = divmod(whole_number("grid_size", grid_size), whole_number("dp_size", dp_size))
+    dp_rank = whole_number("dp_rank", dp_rank, 0)
     if excess:
         raise ValueError(f"grid_size={grid_size} must be divisible by dp_size={dp_size}")
-    if whole_number("dp_rank", dp_rank, 0) >= dp_size:
+    if dp_rank >= dp_size:
         raise ValueError(f"dp_rank must be below dp_size={dp_size}, got {dp_rank}")
     return list(range(dp_rank * width, (dp_rank + 1) * width))
 
@@ -102,7 +103,8 @@ def build_canonical_group_batch_sampler(
     size = whole_number("micro_batch_size", micro_batch_size)
     if not drop_last:
         raise ValueError("drop_last must be True: modules cannot share an incomplete micro-batch")
-    if size % whole_number("grid_size", grid_size):
+    grid_size = whole_number("grid_size", grid_size)
+    if size % grid_size:
         raise ValueError(f"micro_batch_size={size} must be divisible by the grid size {grid_size}")
     if len(dataset) < size:
         raise ValueError(f"dataset has {len(dataset)} samples, fewer than micro_batch_size={size}")
@@ -118,7 +120,7 @@ def build_canonical_group_batch_sampler(
     cyclic = dataloader_type == "cyclic"
     order = _EpochOrder(total, grid_size, data_sharding) if cyclic else None
     return CanonicalGroupBatchSampler(
-        [_GroupSampler(total, consumed, size, grid_size, group, order) for group in groups]
+        [_GroupSampler(total, consumed, size, grid_size, int(group), order) for group in groups]
     )
 
 

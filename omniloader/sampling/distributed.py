@@ -1,26 +1,29 @@
 """One global plan, shared out among ranks."""
 
 import os
-from typing import Any, Literal
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 from typing_extensions import override
 
 from omniloader._checks import Array, one_of, whole_number_or_none
-from omniloader.sampling._limited import LimitedBatchSampler
-from omniloader.sampling._planning.plan import Plan, widened
-from omniloader.sampling._planning.steps import balanced, rank_slots, whole_steps
-from omniloader.sampling._progress import Pass
-from omniloader.sampling._ranks import gather_from_ranks, group_size, resolve_rank
-from omniloader.sampling._source import shard_count
+from omniloader._core.plan import widened
+from omniloader._core.planner import Grid, Planner
+from omniloader._core.steps import Share
+from omniloader._run.ranks import gather_from_ranks, group_size, resolve_rank
+from omniloader._run.runner import Runner
+from omniloader._run.settings import settings_of
+from omniloader.sampling._front import BatchSamplerFront
 from omniloader.sampling.planned import PlannedBatchSampler
-from omniloader.sampling.seeding import epoch_seed
 
 __all__ = ["DistributedBatchSampler"]
 
 
-class DistributedBatchSampler(PlannedBatchSampler):
+@PlannedBatchSampler.register  # programs test for that class to recognise any of our samplers
+class DistributedBatchSampler(BatchSamplerFront):
     """Batch globally, then shard: every rank makes the same plan, and serves its part of it.
 
     Batches are grouped into steps of `grid_size`, and a rank takes `grid_size // num_replicas`
@@ -28,15 +31,16 @@ class DistributedBatchSampler(PlannedBatchSampler):
     world size that divides the grid. Ranks need not communicate.
 
     Args:
-        batch_sampler: A bucket, budget or packing sampler over the whole, unsharded stream.
+        batch_sampler: One of our batch samplers, over the whole, unsharded stream.
         num_replicas: The number of data-parallel ranks; by default, the process group's size.
         rank: This process's rank among them; by default, its rank in the process group.
         grid_size: The number of batches in a step; by default, `num_replicas`.
         concatenate: Serve a rank's batches of a step as one, instead of one after another.
-        balance: Group batches of similar padded cost, so that no rank waits long. `False` groups
-            them as they come, for steps of mixed lengths.
+        balance: Group batches of similar cost, so that no rank waits long. With `False`, or if
+            the batch sampler does not shuffle, steps take the batches as they come.
         tail: Where the batches do not make whole steps, `"split"` splits some, `"drop"` leaves
             random ones out, and `"uneven"` lets the ranks' counts differ.
+        same_group: Give all batches of a step one `group_by` key.
 
     Examples:
         >>> from omniloader import LengthBucketBatchSampler
@@ -55,30 +59,46 @@ class DistributedBatchSampler(PlannedBatchSampler):
         concatenate: bool = False,
         balance: bool = True,
         tail: Literal["split", "drop", "uneven"] = "split",
+        same_group: bool = False,
     ) -> None:
-        _check_shardable(batch_sampler, concatenate)
+        _check_shardable(batch_sampler)
         self._assumed_alone = num_replicas is None and not group_size()
         if self._assumed_alone and int(os.environ.get("WORLD_SIZE", "1")) > 1:
             raise ValueError(
                 f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but there is no process group; call "
                 "torch.distributed.init_process_group() first, or pass num_replicas and rank"
             )
+        self.batch_sampler, inner = batch_sampler, batch_sampler.runner
         self.num_replicas, self.rank = resolve_rank(num_replicas, rank)
         self.grid_size = whole_number_or_none("grid_size", grid_size) or self.num_replicas
-        if self.grid_size % self.num_replicas:
+        width, excess = divmod(self.grid_size, self.num_replicas)
+        if excess:
             raise ValueError(
                 f"grid_size={grid_size} must be a multiple of num_replicas={self.num_replicas}"
             )
-        self.batch_sampler = inner = batch_sampler
-        super().__init__(inner.sampler, inner.lengths, shuffle=inner.shuffle, seed=inner.seed)
-        self._padded, self._packed, self._distributed = inner._padded, inner._packed, True
-        self._tail = one_of("tail", tail, ("split", "drop", "uneven"))
-        self._balance = bool(balance)
-        self._width = self.grid_size // self.num_replicas
-        self._batches_per_step = 1 if concatenate else self._width
+        one_of("tail", tail, ("split", "drop", "uneven"))
+        grid = Grid(self.grid_size, bool(balance), tail, bool(same_group))
+        planner = replace(inner.planner, grid=grid)
+        share = Share(self.num_replicas, self.rank, width, bool(concatenate))
+        _check_steps(planner, share)
+        super().__init__(Runner(inner.stream, planner, share, fixed_grid=grid_size is not None))
 
     @override
+    def __iter__(self) -> Iterator[list[int]]:
+        if self._assumed_alone and group_size() > 1:
+            raise RuntimeError(
+                "this DistributedBatchSampler was built before the process group, and would give "
+                "every rank all the data; build it afterwards, or pass num_replicas and rank"
+            )
+        if self.batch_sampler.runner.restored:
+            raise RuntimeError(
+                "state was loaded into the wrapped batch sampler, where it has no effect; call "
+                "state_dict() and load_state_dict() on the DistributedBatchSampler"
+            )
+        return super().__iter__()
+
     def cut(self, lengths: Array) -> tuple[ArrayLike, ArrayLike]:
+        """Cut `lengths` as the wrapped sampler does."""
         return self.batch_sampler.cut(lengths)
 
     def step_totals(self, values: ArrayLike) -> Array:
@@ -87,7 +107,7 @@ class DistributedBatchSampler(PlannedBatchSampler):
         Call it after `set_epoch` and before the loop. A resumed pass starts at entry 0.
 
         Args:
-            values: A number for each sample, by dataset index: its target tokens, say.
+            values: A number for each sample by dataset index, such as its count of target tokens.
         """
         array = np.asarray(values)
         if array.shape[:1] != self.lengths.shape[:1] or array.dtype.kind not in "biuf":
@@ -95,11 +115,13 @@ class DistributedBatchSampler(PlannedBatchSampler):
                 f"values must hold a number for each of the {len(self.lengths)} samples, "
                 f"got shape {array.shape} of {array.dtype}"
             )
-        this = self._this_pass()
-        steps = this.plan.joined(self.grid_size)
-        totals = np.add.reduceat(widened(array[steps.indices]), steps.offsets[:-1])
-        at_end = this.start and this.start == len(this.share)
-        return totals[len(totals) if at_end else this.start // self._batches_per_step :]
+        this = self.runner.this_pass()
+        steps = (stretch.plan.joined(self.grid_size) for stretch in this.course.stretches())
+        totals = np.concatenate(
+            [np.add.reduceat(widened(array[each.indices]), each.offsets[:-1]) for each in steps]
+        )
+        served = this.cursor.position // this.share.per_step - this.course.stretch.step
+        return totals[len(totals) if this.cursor.finished else served :]
 
     def verify(self) -> None:
         """Check that all ranks hold the same plan and place. Every rank must call it.
@@ -107,13 +129,14 @@ class DistributedBatchSampler(PlannedBatchSampler):
         Raises:
             RuntimeError: On every rank, saying what differs.
         """
-        this = self._this_pass()
+        this, planner = self.runner.this_pass(), self.runner.planner
+        first_step = this.cursor.position // this.share.per_step
         mine = {
             "epoch": this.epoch,
-            "first step": this.start // self._batches_per_step,
-            "lengths": self._lengths_digest,
-            **self._settings(),
-            "the stream (plan checksum)": this.plan.digest,
+            "first step": "the end" if this.cursor.finished else first_step,
+            "lengths": planner.lengths_digest,
+            **settings_of(planner),
+            "the stream (plan checksum)": this.course.stretch.digest,
         }
         views = gather_from_ranks(mine, self.num_replicas)
         for name in views[0]:
@@ -125,73 +148,33 @@ class DistributedBatchSampler(PlannedBatchSampler):
             if len({rank for each, rank in places if each == size}) < size:
                 raise RuntimeError(f"some share has no rank: (num_replicas, rank) are {places}")
 
-    @override
-    def _plan(self, indices: Array, epoch: int) -> Plan:
-        plan, lengths, order = self.batch_sampler._arrange(indices, epoch)
-        lengths = lengths[order]  # within pools, and so much quicker than by dataset index
-        seed = epoch_seed(self.seed, epoch, "tail")
-        plan, costs = whole_steps(plan, lengths, self._packed, self.grid_size, self._tail, seed)
-        if not self._balance:
-            return plan
-        step_seed = epoch_seed(self.seed, epoch, "steps") if self.shuffle else None
-        return plan.serving(balanced(plan.order, costs, self.grid_size, step_seed))
 
-    @override
-    def _share(self, plan: Plan) -> Plan:
-        slots = rank_slots(len(plan), self.grid_size, self._width, self.rank)
-        share = plan.serving(plan.order[slots])
-        return share if self._batches_per_step == self._width else share.joined(self._width)
-
-    @override
-    def _most_batches(self, plan: Plan) -> int:
-        steps, excess = divmod(len(plan), self.grid_size)
-        return steps * self._batches_per_step + min(excess, self._batches_per_step)
-
-    @override
-    def _shards(self) -> int:
-        return self.num_replicas
-
-    @override
-    def _check_pass(self, this: Pass) -> None:
-        if self._assumed_alone and group_size() > 1:
-            raise RuntimeError(
-                "this DistributedBatchSampler was built before the process group, and would give "
-                "every rank all the data; build it afterwards, or pass num_replicas and rank"
-            )
-        if self.batch_sampler._progress.bookmark:
-            raise RuntimeError(
-                "state was loaded into the wrapped batch sampler, where it has no effect; call "
-                "state_dict() and load_state_dict() on the DistributedBatchSampler"
-            )
-        super()._check_pass(this)
-
-    @override
-    def _from_all_ranks(self, batches: list[Any], outputs: list[Any]) -> tuple[list[Any], ...]:
-        # Keyed by rank, because model-parallel processes hold the same share.
-        shares = dict(gather_from_ranks((self.rank, (batches, outputs)), self.num_replicas))
-        return tuple([item for share in shares.values() for item in share[i]] for i in (0, 1))
-
-    @override
-    def _settings(self) -> dict[str, Any]:
-        own = {"grid_size": self.grid_size, "balance": self._balance, "tail": self._tail}
-        return self.batch_sampler._settings() | own
-
-
-def _check_shardable(batch_sampler: PlannedBatchSampler, concatenate: bool) -> None:
+def _check_shardable(batch_sampler: PlannedBatchSampler) -> None:
     if not isinstance(batch_sampler, PlannedBatchSampler):
         raise TypeError(
             "batch_sampler must be one of omniloader's, such as LengthBucketBatchSampler, "
             f"got {batch_sampler!r}"
         )
-    if batch_sampler._distributed:
+    if batch_sampler.runner.sharded:
         raise ValueError("batch_sampler is sharded already; wrap it only once")
-    if (shards := shard_count(batch_sampler.sampler, whole=True)) > 1:
+    if (shards := batch_sampler.runner.stream.shard_count(whole=True)) > 1:
         raise ValueError(
             f"the stream is already sharded among {shards} ranks, so it would be sharded twice; "
             "give the batch sampler a whole stream, such as ShuffledSampler(size)"
         )
-    if concatenate and isinstance(batch_sampler, LimitedBatchSampler):
+
+
+def _check_steps(planner: Planner, share: Share) -> None:
+    grid, rules = planner.grid, planner.rules
+    if grid.same_group and not rules.group_by:
+        raise ValueError("same_group=True has no effect unless the batch sampler has group_by")
+    if grid.same_group and grid.tail == "uneven":
+        raise ValueError("same_group=True needs whole steps; use tail='split' or 'drop'")
+    if share.concatenate and planner.limits.bound_lengths:
         raise ValueError(
-            "concatenate=True would join batches past their max_tokens budget; "
+            "concatenate=True would join batches past their budget; "
             "leave it off, and accumulate gradients over a step's batches"
         )
+    if share.concatenate and (rules.apart or (rules.group_by and not grid.same_group)):
+        rule = "apart" if rules.apart else "group_by (unless same_group=True)"
+        raise ValueError(f"concatenate=True would join batches against {rule}; leave it off")

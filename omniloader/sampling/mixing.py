@@ -3,14 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from numbers import Real
+from typing import Any
 
 import numpy as np
 from typing_extensions import override
 
 from omniloader._checks import Array, non_negative_numbers, whole_number, whole_number_or_none
-from omniloader.sampling._planning.plan import offsets_of, ranges
-from omniloader.sampling.seeding import _permutation, epoch_seed
-from omniloader.sampling.subsampling import ExhaustionPolicy, SubsampleConfig, _draw
+from omniloader._core.plan import offsets_of, ranges
+from omniloader._core.seeding import epoch_seed, permutation
+from omniloader.sampling.subsampling import ExhaustionPolicy, SubsampleConfig, draw_from
 
 __all__ = [
     "AnnealedTemperatureStrategy",
@@ -62,12 +63,12 @@ class MixingStrategy(ABC):
 
     def epoch_indices(self, epoch: int) -> list[int]:
         """Return the epoch's indices into the concatenated datasets."""
-        return self._indices(epoch).tolist()
+        return self.order_at(epoch).tolist()
 
     def __len__(self) -> int:
-        return sum(self._counts(0))
+        return sum(self.counts_at(0))
 
-    def _counts(self, epoch: int) -> list[int]:
+    def counts_at(self, epoch: int) -> list[int]:
         targets = self.target_counts(epoch)
         self._check_one_each("target_counts()", len(targets))
         return [
@@ -77,20 +78,24 @@ class MixingStrategy(ABC):
             for config, target in zip(self._configs, targets, strict=True)
         ]
 
-    def _indices(self, epoch: int) -> Array:
-        counts = self._counts(epoch)
+    def order_at(self, epoch: int) -> Array:
+        counts = self.counts_at(epoch)
         earlier = np.zeros(len(counts), np.int64)
         if any(config.policy is ExhaustionPolicy.EXHAUST for config in self._configs):
-            earlier = sum((np.array(self._counts(past)) for past in range(epoch)), earlier)
+            earlier = sum((np.array(self.counts_at(past)) for past in range(epoch)), earlier)
         starts = offsets_of(self.sizes)
         draws = [
-            starts[i] + _draw(config, self.sizes[i], counts[i], earlier[i], self.seed, epoch, i)
+            starts[i] + draw_from(config, self.sizes[i], counts[i], earlier[i], self.seed, epoch, i)
             for i, config in enumerate(self._configs)
         ]
         return np.concatenate(draws)[self._order(counts, epoch)]
 
+    def inputs_at(self, epoch: int) -> list[Any]:
+        weights = [config.sample_weights for config in self._configs]
+        return [self, self.sizes, self.seed, self.counts_at(epoch), *weights]
+
     def _order(self, counts: list[int], epoch: int) -> Array:
-        return _permutation(sum(counts), epoch_seed(self.seed, epoch, "mix"))
+        return permutation(sum(counts), epoch_seed(self.seed, epoch, "mix"))
 
     def _check_one_each(self, name: str, count: int) -> None:
         if count != len(self.sizes):
@@ -147,7 +152,8 @@ class AnnealedTemperatureStrategy(MixingStrategy):
 
     def temperature_at(self, epoch: int) -> float:
         """Return the temperature of `epoch`. The last of `num_epochs` has the end value."""
-        if whole_number("epoch", epoch, 0) >= self.num_epochs - 1:
+        epoch = whole_number("epoch", epoch, 0)
+        if epoch >= self.num_epochs - 1:
             return self.end_temperature
         change = self.end_temperature - self.start_temperature
         return self.start_temperature + change * epoch / (self.num_epochs - 1)

@@ -1,56 +1,30 @@
 """Index streams: which samples an epoch holds."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from typing import Protocol, runtime_checkable
+import copy
+from typing import Any
 
 import numpy as np
-from torch.utils.data import Sampler
 from typing_extensions import override
 
 from omniloader._checks import Array, whole_number
-from omniloader.sampling._ranks import resolve_rank
+from omniloader._core.epochs import Order
+from omniloader._core.lazy import LazyOrder
+from omniloader._core.seeding import epoch_seed, permutation
+from omniloader._run.ranks import resolve_rank
+from omniloader._run.stream import ArrayStream, SizedSampler
 from omniloader.sampling.mixing import MixingStrategy
-from omniloader.sampling.seeding import _permutation, epoch_seed
 
 __all__ = ["OmniSampler", "ShuffledSampler", "SizedSampler"]
 
 
-@runtime_checkable
-class SizedSampler(Protocol):
-    """Anything that yields dataset indices and has a length: a torch sampler, a list, a `range`.
-
-    A stream may repeat indices or cover a subset. If it has an `epoch` attribute, that is the
-    epoch of the batch sampler over it.
-    """
-
-    def __iter__(self) -> Iterator[int]: ...
-
-    def __len__(self) -> int: ...
-
-
-class _ArrayStream(Sampler[int], ABC):
-    """A stream that is a function of the epoch, and hands that epoch over as one array."""
-
-    def __init__(self, epoch: int) -> None:
-        self.epoch = whole_number("epoch", epoch, 0)
-        self._requests = 0  # lets a batch sampler see a set_epoch that changed nothing
-
-    def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch that the next pass yields."""
-        self.epoch = whole_number("epoch", epoch, 0)
-        self._requests += 1
-
-    @abstractmethod
-    def _indices(self, epoch: int) -> Array: ...
-
-    @override
-    def __iter__(self) -> Iterator[int]:
-        return iter(self._indices(self.epoch).tolist())
-
-
-class ShuffledSampler(_ArrayStream):
+class ShuffledSampler(ArrayStream):
     """A permutation of `range(size)` for each epoch. It never shards.
+
+    Args:
+        size: The number of samples.
+        seed: Seeds the order, together with the epoch.
+        lazy: Compute the order piece by piece, and never hold it. It is another order than the
+            usual one. Use it with a batch sampler's `window=`, for datasets of any size.
 
     Examples:
         >>> sampler = ShuffledSampler(5)
@@ -59,20 +33,26 @@ class ShuffledSampler(_ArrayStream):
         [0, 1, 2, 3, 4]
     """
 
-    def __init__(self, size: int, seed: int = 0) -> None:
+    def __init__(self, size: int, seed: int = 0, *, lazy: bool = False) -> None:
         super().__init__(0)
         self.size = whole_number("size", size, 0)
         self.seed = whole_number("seed", seed, 0)
+        self.lazy = bool(lazy)
 
     def __len__(self) -> int:
         return self.size
 
     @override
-    def _indices(self, epoch: int) -> Array:
-        return _permutation(self.size, epoch_seed(self.seed, epoch, "shuffle"))
+    def order_at(self, epoch: int) -> Order:
+        seed = epoch_seed(self.seed, epoch, "shuffle")
+        return LazyOrder(self.size, seed) if self.lazy else permutation(self.size, seed)
+
+    @override
+    def inputs_at(self, epoch: int) -> list[Any]:
+        return [self.size, self.seed, self.lazy]
 
 
-class OmniSampler(_ArrayStream):
+class OmniSampler(ArrayStream):
     """The indices that a mixing strategy draws from concatenated datasets.
 
     Like `DistributedSampler`, it takes its rank from an initialised process group, and gives
@@ -108,14 +88,26 @@ class OmniSampler(_ArrayStream):
         self._rank_inferred = num_replicas is None and rank is None
 
     def __len__(self) -> int:
-        total = sum(self.strategy._counts(self.epoch))
+        total = sum(self.strategy.counts_at(self.epoch))
         return total // self.num_replicas if self.drop_last else -(-total // self.num_replicas)
 
     @override
-    def _indices(self, epoch: int) -> Array:
-        indices = self.strategy._indices(epoch)
+    def order_at(self, epoch: int) -> Array:
+        indices = self.strategy.order_at(epoch)
         excess = len(indices) % self.num_replicas
         if excess:
             size = len(indices) - excess + (0 if self.drop_last else self.num_replicas)
             indices = np.resize(indices, size)
         return indices[self.rank :: self.num_replicas]
+
+    @override
+    def inputs_at(self, epoch: int) -> list[Any]:
+        return [self.num_replicas, self.rank, self.drop_last, *self.strategy.inputs_at(epoch)]
+
+    @override
+    def unsharded(self) -> "OmniSampler":
+        if not self._rank_inferred:
+            return self
+        whole = copy.copy(self)
+        whole.num_replicas, whole.rank = 1, 0
+        return whole

@@ -7,7 +7,7 @@ from enum import Enum
 import numpy as np
 
 from omniloader._checks import Array, non_negative_numbers, whole_number_or_none
-from omniloader.sampling.seeding import _permutation, epoch_seed
+from omniloader._core.seeding import epoch_seed, permutation
 
 __all__ = ["ExhaustionPolicy", "SubsampleConfig"]
 
@@ -41,7 +41,8 @@ class SubsampleConfig:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "policy", ExhaustionPolicy(self.policy))
-        whole_number_or_none("effective_size", self.effective_size, 0)
+        size = whole_number_or_none("effective_size", self.effective_size, 0)
+        object.__setattr__(self, "effective_size", size)
         if self.replacement and self.policy is ExhaustionPolicy.EXHAUST:
             raise ValueError("replacement=True reuses samples, which EXHAUST forbids; choose one")
         if self.sample_weights is not None:
@@ -51,7 +52,7 @@ class SubsampleConfig:
             object.__setattr__(self, "sample_weights", weights.astype(float, copy=False))
 
 
-def _draw(
+def draw_from(
     config: SubsampleConfig, size: int, count: int, used: int, seed: int, epoch: int, dataset: int
 ) -> Array:
     """Return `count` indices into one dataset, of which earlier epochs have drawn `used`."""
@@ -61,13 +62,13 @@ def _draw(
         # One circle for the whole run: with a new order for each lap, an epoch that spans two
         # laps would hold some samples twice.
         circle = _shuffled(size, weights, epoch_seed(seed, 0, f"circle {dataset}"))
-        return circle[(used + _permutation(count, draw_seed)) % len(circle)]
+        return circle[(used + permutation(count, draw_seed)) % len(circle)]
     if config.replacement:
         return _independent(size, weights, count, draw_seed)
     first = _shuffled(size, weights, draw_seed)[:count]
     if weights is None:
         laps = range(1, -(-count // size))
-        more = [_permutation(size, epoch_seed(draw_seed, lap, "lap")) for lap in laps]
+        more = [permutation(size, epoch_seed(draw_seed, lap, "lap")) for lap in laps]
     else:
         more = [_independent(size, weights, count - len(first), epoch_seed(draw_seed, 0, "more"))]
     return np.concatenate([first, *more])[:count]
@@ -75,7 +76,7 @@ def _draw(
 
 def _shuffled(size: int, weights: Array | None, seed: int) -> Array:
     if weights is None:
-        return _permutation(size, seed)
+        return permutation(size, seed)
     # Racing exponential clocks draws by weight without replacement, at any size.
     candidates = np.flatnonzero(weights)
     times = np.random.RandomState(seed).standard_exponential(len(candidates))

@@ -6,10 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from omniloader import LengthBucketBatchSampler, ShuffledSampler
-from omniloader.sampling._planning.spread import _best_before
+from omniloader._core.spread import _best_before
 from tests.helpers import (
     at_epoch,
     chunks,
+    copies_may_meet,
     drawn,
     flat,
     length_lists,
@@ -68,6 +69,7 @@ def test_spreads_halving_search_equals_trying_every_pair(seed):
     assert _best_before(cost, ends, width, 0, 599).tolist() == expected
 
 
+@copies_may_meet
 @given(streams, length_lists(30), st.integers(1, 6), remainders)
 def test_a_dividing_batch_size_gives_plain_sorted_chunks(stream, lengths, size, remainder):
     indices = drawn(stream(len(lengths)), lengths) * size
@@ -77,6 +79,8 @@ def test_a_dividing_batch_size_gives_plain_sorted_chunks(stream, lengths, size, 
     assert list(sampler) == chunks(sorted(indices, key=lengths.__getitem__), size)
 
 
+@copies_may_meet
+@pytest.mark.filterwarnings("ignore:remainder='spread' has no", "ignore:the epoch is empty")
 @given(streams, length_lists(80), st.integers(1, 6), multipliers, remainders, st.booleans())
 def test_pools_and_padding_bounds(stream, lengths, size, multiplier, remainder, drop_last):
     indices = drawn(stream(len(lengths)), lengths)
@@ -121,8 +125,10 @@ def test_batch_size_is_stated_only_where_it_holds():
     def stated(**options):
         return LengthBucketBatchSampler(range(7), range(7), 3, **options).batch_size
 
-    assert stated() == stated(remainder="spread", drop_last=True) == 3
-    assert stated(remainder="spread") is None
+    with pytest.warns(UserWarning, match="no effect with drop_last"):
+        assert stated() == stated(remainder="spread", drop_last=True) == 3
+    for options in ({"remainder": "spread"}, {"group_by": [0] * 7}, {"num_batches": 4}):
+        assert stated(**options) is None
 
 
 def test_batch_order_does_not_follow_length():

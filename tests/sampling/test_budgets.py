@@ -152,9 +152,17 @@ def test_copies_of_an_index_do_not_sort_into_one_batch():
     lengths = 1 + np.random.RandomState(0).rand(4000)
     stream = list(range(4000)) * 4
     assert all(len(set(b)) == len(b) for b in TokenBudgetBatchSampler(stream, lengths, 16))
-    assert any(
-        len(set(b)) < len(b) for b in TokenBudgetBatchSampler(stream, lengths, 16, pool_size=16_000)
+    with pytest.warns(UserWarning, match="apart='copies'"):
+        batches = list(TokenBudgetBatchSampler(stream, lengths, 16, pool_size=16_000))
+    assert any(len(set(b)) < len(b) for b in batches)
+
+
+def test_one_repeated_index_does_not_shrink_the_pools():
+    lengths = np.random.RandomState(0).lognormal(4.9, 0.35, 20_000).astype(int)
+    once, repeated = (
+        TokenBudgetBatchSampler([*range(20_000), *more], lengths, 2000) for more in ([], [4])
     )
+    assert len(repeated) <= len(once) + 1
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ from tests.helpers import (
     SAMPLERS,
     at_epoch,
     chunks,
+    copies_may_meet,
     drawn,
     flat,
     padded_size,
@@ -51,6 +52,7 @@ def steps_of(ranks, per_step):
     ]
 
 
+@copies_may_meet
 @given(inner_samplers, streams, st.integers(24, 60), tails, st.booleans())
 def test_steps_are_the_same_on_every_world_size(build, stream, size, tail, balance):
     def ranks(count):
@@ -74,6 +76,7 @@ def test_steps_are_the_same_on_every_world_size(build, stream, size, tail, balan
         assert flat(flat(expected)) == flat(original)
 
 
+@pytest.mark.filterwarnings("ignore:tail='split' makes short batches")
 @given(st.integers(12, 60), st.sampled_from([1, 2, 3, 6]), tails)
 def test_concatenating_gives_one_global_batch(size, count, tail):
     inner = bucketed(size, 2, drop_last=True)
@@ -95,12 +98,22 @@ def test_balancing_is_the_brute_force_best_grouping(lengths, count):
     assert waiting(steps_of(world(inner, count), 1)) == least
 
 
-def test_steps_are_shuffled_only_if_the_batches_were():
-    def costs(shuffle):
-        inner = LengthBucketBatchSampler(range(60), range(60), 2, shuffle=shuffle)
-        return [max(batch) for batch in DistributedBatchSampler(inner, 2, 0)]
+def test_steps_do_not_follow_cost():
+    steps = steps_of(world(LengthBucketBatchSampler(range(4000), range(4000), 2), 2), 1)
+    assert abs(np.corrcoef([max(flat(step)) for step in steps], range(1000))[0, 1]) < 0.1
 
-    assert costs(False) == sorted(costs(True)) != costs(True)
+
+def test_without_shuffling_steps_are_consecutive_batches():
+    curriculum = LengthBucketBatchSampler(range(60), LENGTHS, 2, 3, shuffle=False)
+    assert steps_of(world(curriculum, 3), 1) == chunks(list(curriculum), 3)
+
+
+def test_every_rank_gets_its_turn_at_the_costliest_batch():
+    ranks, turns = world(LengthBucketBatchSampler(range(400), range(400), 2), 4), [0] * 4
+    for epoch in range(10):
+        for step in zip(*(at_epoch(rank, epoch) for rank in ranks), strict=True):
+            turns[step.index(max(step))] += 1
+    assert all(0.2 < count / 500 < 0.3 for count in turns)
 
 
 def test_splitting_relieves_the_costliest_batch():

@@ -54,6 +54,6 @@ def test_equal_lengths_change_packs_between_epochs():
     assert first != second
 
 
-def test_several_fields_are_refused():
-    with pytest.raises(ValueError, match="one length a sample"):
+def test_each_field_needs_a_limit():
+    with pytest.raises(ValueError, match="one limit for each of the 2 fields"):
         PackingBatchSampler(range(1), [[1, 2]], 5)

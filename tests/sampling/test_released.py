@@ -134,6 +134,14 @@ def released():
     return {tuple(row["case"]): row for row in rows}
 
 
+def planner_2_differs(stream, policy, ranks):
+    """The orders that `docs/resuming.md` lists as changed."""
+    pools_itself = policy.startswith(("budget", "packs")) and not policy.endswith(
+        ("pairs", "pinned")
+    )
+    return ranks not in ("alone", "unbalanced") or (stream == "one repeat" and pools_itself)
+
+
 @pytest.mark.parametrize("case", CASES, ids=", ".join)
 def test_released_states_open_and_orders_hold(case, released):
     saved, sampler = released[case], build(*case)
@@ -141,6 +149,8 @@ def test_released_states_open_and_orders_hold(case, released):
     assert digest(list(sampler)) == saved["rest"]
     sampler.load_state_dict(saved["finished"])
     assert sampler.epoch == 2
+    assert (digest(list(sampler)) == saved["next"]) != planner_2_differs(*case)
+    sampler.runner.seek(2, 0, version=1)  # as the Trainer resumes a checkpoint without a state
     assert digest(list(sampler)) == saved["next"]
 
 

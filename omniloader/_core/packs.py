@@ -10,15 +10,15 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import chain, pairwise
+from itertools import chain
 from operator import neg
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from omniloader._checks import Array
-from omniloader.sampling._planning.plan import even_offsets, offsets_of
-from omniloader.sampling._planning.sorting import sort_pools
+from omniloader._core.plan import offsets_of
+from omniloader._core.sorting import runs_of, sort_pools
 
 Patterns: TypeAlias = list[tuple[tuple[int, ...], int]]  # (one pack's lengths, how many packs)
 
@@ -29,20 +29,20 @@ _MOST_WORK = 1_000_000
 _LARGEST_EXACT = 1 << 20  # its bit sets are as long as the capacity
 
 
-def cut_packs(lengths: Array, capacity: float, pool_size: int | None) -> tuple[Array, Array]:
-    """Return the order and offsets of each pool's packs. An oversize sample stays alone."""
+def pack_lengths(lengths: Array, capacity: float) -> tuple[Array, Array]:
+    """Return the order and offsets of few packs. An oversize sample stays alone."""
+    by_length = sort_pools(lengths)
+    rising = lengths[by_length]
+    firsts = np.append(0, np.flatnonzero(rising[1:] != rising[:-1]) + 1)
+    values, counts = rising[firsts], np.diff(firsts, append=len(lengths))
+    patterns = pack_histogram(values[::-1].tolist(), counts[::-1].tolist(), capacity)
+    seats = chain.from_iterable(pattern * repeats for pattern, repeats in patterns)
+    ranks = len(values) - 1 - np.fromiter(seats, np.int64, len(lengths))
+    # Samples of one length take that length's seats in stream order.
     order = np.empty(len(lengths), np.int64)
-    sizes = []
-    for start, stop in pairwise(even_offsets(len(lengths), pool_size).tolist()):
-        pool = lengths[start:stop]
-        values, counts = np.unique(pool, return_counts=True)
-        patterns = pack_histogram(values[::-1].tolist(), counts[::-1].tolist(), capacity)
-        seats = chain.from_iterable(pattern * repeats for pattern, repeats in patterns)
-        ranks = len(values) - 1 - np.fromiter(seats, np.int64, len(pool))
-        # Samples of one length take that length's seats in stream order.
-        order[start + sort_pools(ranks)] = start + sort_pools(pool)
-        sizes.append(np.repeat([len(p) for p, _ in patterns], [n for _, n in patterns]))
-    return order, offsets_of(np.concatenate(sizes))
+    order[runs_of(ranks)[0]] = by_length
+    sizes = np.repeat([len(pattern) for pattern, _ in patterns], [n for _, n in patterns])
+    return order, offsets_of(sizes)
 
 
 def pack_histogram(values: list[Any], counts: list[int], capacity: float) -> Patterns:
@@ -133,18 +133,20 @@ def _top_up(
     # Subset sum: bit s of `sums` says that some of the samples tried so far add up to s.
     sums, within, trail, spent = 1, (2 << room) - 1, [], 0
     for size in sizes:
+        earlier = sums
         for _ in range(left[size] - pack.get(size, 0)):
             spent += 1 + room // 2048
             grown = (sums | sums << size) & within
             if grown == sums:
                 break
-            trail.append((size, sums))
             sums = grown
+        if sums is not earlier:
+            trail.append((size, earlier))
         if sums >> room or spent > work:
             break
     target = sums.bit_length() - 1
     for size, earlier in reversed(trail):
-        if not earlier >> target & 1:
+        while not earlier >> target & 1:  # take the fewest that leave a sum of earlier sizes
             pack[size] += 1
             target -= size
     return spent

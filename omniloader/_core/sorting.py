@@ -3,7 +3,7 @@
 import numpy as np
 
 from omniloader._checks import Array
-from omniloader.sampling._planning.plan import ranges
+from omniloader._core.plan import ranges
 
 
 def sort_pools(keys: Array, pool_size: int | None = None) -> Array:
@@ -21,6 +21,18 @@ def sort_pools(keys: Array, pool_size: int | None = None) -> Array:
         order[start:stop] = (rows + np.arange(start, stop, pool_size)[:, None]).ravel()
     order[whole:] = whole + np.argsort(keys[whole:], kind="stable")
     return order
+
+
+def runs_of(keys: Array) -> tuple[Array, Array]:
+    """Return the order that brings equal integer `keys` together, and the offsets of each run."""
+    if len(keys) and keys.min() >= 0 and 2**16 <= keys.max() < 2**32:
+        low = sort_pools(keys & 0xFFFF)  # two radix sorts beat one merge sort
+        order = low[sort_pools(keys[low] >> 16)]
+    else:
+        order = np.argsort(keys, kind="stable") if keys.min(initial=0) < 0 else sort_pools(keys)
+    ordered = keys[order]
+    changes = np.flatnonzero(ordered[1:] != ordered[:-1]) + 1
+    return order, np.concatenate([[0], changes, [len(keys)]]) if len(keys) else np.arange(1)
 
 
 def tile(lengths: Array, offsets: Array, groups: Array) -> Array:

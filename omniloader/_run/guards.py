@@ -4,15 +4,21 @@ A framework that is about to lose data gives a sampler no sign of it through any
 Its frames are on the stack, though, so this module, and no other, reads framework internals from
 the stack. It imports no framework. Should one rename a function, the check that looks for it finds
 nothing and stays silent; the tests run each check against the real framework.
+
+Guards only warn or raise, except for two functions that say what they change and why.
 """
 
 import inspect
 import warnings
+from dataclasses import dataclass
 from typing import Any
+
+from omniloader._run.cursor import Pass
 
 _ACCELERATE = "accelerate.data_loader"
 _LIGHTNING = ".loops.fit_loop"  # of lightning.pytorch or pytorch_lightning
 _LIGHTNING_EVALUATION = ".loops.evaluation_loop"
+_STATEFUL = "stateful_dataloader.stateful_dataloader"
 _TRAINER = "transformers.trainer"
 _USE_WRAPPER = "use omniloader.integrations (see the docs page of your framework)"
 
@@ -33,40 +39,80 @@ def check_resume(start: int) -> None:
         _check_lightning_position(fit_loop, start)
 
 
-def loader_will_discard_iterator() -> bool:
-    """Say whether `StatefulDataLoader` is restoring an iterator that it had run to its end.
+@dataclass(frozen=True)
+class Replay:
+    """What `StatefulDataLoader` does after it has loaded a sampler's state.
 
-    It throws that iterator away, but only after its workers have prefetched from it.
+    Attributes:
+        batches: It draws and throws away so many, which it had served since its last snapshot.
+        discarded: It then throws the iterator away, because that had been run to its end.
+        within_loop: It was saved inside the loop, so the loop runs that epoch once more.
     """
-    frame = _frame("stateful_dataloader.stateful_dataloader", "__init__")
-    return bool((frame.get("next_iter_state") or {}).get("_iterator_finished"))
+
+    batches: int
+    discarded: bool
+    within_loop: bool
 
 
-def check_pass(
-    epoch: int, start: int, count: int, promised: int | None, shards: int, has_short_batch: bool
-) -> None:
-    """Refuse a pass of `count` batches that the framework above would get wrong.
+def stateful_loader_replay() -> Replay | None:
+    """Return what a `StatefulDataLoader` that is loading its state will do, if one is.
+
+    This changes results. Without it, a resumed run would gain or lose an epoch.
+    """
+    state = _frame(_STATEFUL, "__init__").get("next_iter_state")
+    if not state:
+        return None
+    finished = bool(state.get("_iterator_finished"))
+    # Lightning moves on to the next epoch by itself, and says so only after it has called iter().
+    is_lightning = _frame(_LIGHTNING, "setup_data", "run")
+    return Replay(state.get("_steps_since_snapshot", 0), finished, not (finished or is_lightning))
+
+
+def prefetch_lead(of: object = None) -> int:
+    """Return how far the calling DataLoader draws ahead. With `of`, it must read that directly.
+
+    This decides when a pass counts as ended: when the loop has its last batch, not the workers.
+    """
+    loader: Any = _frame("dataloader", "_try_put_index").get("self")
+    if loader is None or (of is not None and loader._sampler_iter is not of):
+        return 0
+    return int(loader._prefetch_factor * loader._num_workers)
+
+
+def warn_of_prefetched(count: int) -> None:
+    """Warn of a state that is `count` batches ahead of the loop, unless a loader allows for it."""
+    if not _frame(_STATEFUL, "_get_main_state"):
+        warnings.warn(
+            f"DataLoader's workers have drawn {count} batches that the loop has not taken, and a "
+            "run resumed from this state would skip them; pass state_dict(consumed=i + 1), where "
+            "i counts the pass's batches from 0",
+            stacklevel=4,
+        )
+
+
+def check_pass(this: Pass, promised: int | None, shards: int) -> None:
+    """Refuse a pass that the framework above would get wrong.
 
     `promised` is the length that a trainer was told, and `shards` the number of ranks among
     which the sampler has already shared the epoch.
     """
-    _check_dealing(count, shards, has_short_batch)
-    _check_skipping(epoch, start)
+    _check_dealing(this, shards)
+    _check_skipping(this)
     fit_loop = _frame(_LIGHTNING, "run").get("self")
     if promised is None or not (fit_loop or _frame(_TRAINER, "train")):
         return
-    if count != promised:
+    if this.length != promised:
         raise RuntimeError(
-            f"epoch {epoch} has {count} batches, but the trainer counted {promised} and holds "
-            "every epoch to that, which loses samples or skips validation; "
+            f"epoch {this.epoch} has {this.length} batches, but the trainer counted {promised} and "
+            "holds every epoch to that, which loses samples or skips validation; "
             "pin the count with the sampler's num_batches="
         )
     if fit_loop and fit_loop.trainer.training:
-        _check_lightning_position(fit_loop, start)
+        _check_lightning_position(fit_loop, this.start)
         _check_lightning_sharding(fit_loop, shards)
 
 
-def _check_dealing(count: int, shards: int, has_short_batch: bool) -> None:
+def _check_dealing(this: Pass, shards: int) -> None:
     dealer = _frame(_ACCELERATE, "_iter_with_no_split", "_iter_with_split").get("self")
     if dealer is None or dealer.num_processes == 1:
         return
@@ -75,7 +121,9 @@ def _check_dealing(count: int, shards: int, has_short_batch: bool) -> None:
             f"these batches are already shared among {shards} ranks, and Accelerate would shard "
             f"them twice and lose data; instead of accelerator.prepare(loader), {_USE_WRAPPER}"
         )
-    incomplete_round = count % dealer.num_processes and not dealer.split_batches
+    incomplete_round = this.length % dealer.num_processes and not dealer.split_batches
+    size = this.course.stretch.planner.batch_size
+    has_short_batch = size and sum(each.plan.sizes.sum() for each in this.course.stretches()) % size
     if dealer.even_batches and (incomplete_round or has_short_batch):
         warnings.warn(
             "Accelerate will repeat samples to even out its processes; "
@@ -84,19 +132,19 @@ def _check_dealing(count: int, shards: int, has_short_batch: bool) -> None:
         )
 
 
-def _check_skipping(epoch: int, start: int) -> None:
+def _check_skipping(this: Pass) -> None:
     if not getattr(_frame(_ACCELERATE, "__iter__").get("self"), "skip_batches", 0):
         return
-    if start:
+    if this.start:
         raise RuntimeError(
             "the sampler has restored its own position, and skip_first_batches would skip as "
             "many batches again; use only one of them"
         )
     loader = _frame(_ACCELERATE, "__iter__", having="iteration").get("self")
-    if loader is not None and loader.iteration != epoch:
+    if loader is not None and loader.iteration != this.epoch:
         raise RuntimeError(
             f"Accelerate is resuming epoch {loader.iteration}, but its set_epoch has not reached "
-            f"the sampler, which is at epoch {epoch}; {_USE_WRAPPER}"
+            f"the sampler, which is at epoch {this.epoch}; {_USE_WRAPPER}"
         )
 
 

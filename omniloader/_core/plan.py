@@ -1,16 +1,17 @@
-"""An epoch's batches as flat arrays, and what they cost."""
+"""Batches as flat arrays."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from zlib import crc32
 
 import numpy as np
 
 from omniloader._checks import Array
-from omniloader.collate.regimes import NativeLength, Regime
 
 _CHUNK = 1 << 16
+_BATCHES_AT_ONCE = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,20 +28,24 @@ class Plan:
     def __len__(self) -> int:
         return len(self.order)
 
+    @property
+    def sizes(self) -> Array:
+        """The number of samples in each served batch."""
+        return self.offsets[self.order + 1] - self.offsets[self.order]
+
     def batches(self, start: int = 0) -> Iterator[list[int]]:
-        for at in range(start, len(self), _CHUNK):
-            ids = self.order[at : at + _CHUNK]
-            starts, stops = self.offsets[ids].tolist(), self.offsets[ids + 1].tolist()
-            for first, stop in zip(starts, stops, strict=True):
-                yield self.indices[first:stop].tolist()
+        """Yield the served batches from number `start` on, each as a new list."""
+        for at in range(start, len(self), _BATCHES_AT_ONCE):
+            part = self.serving(self.order[at : at + _BATCHES_AT_ONCE]).joined()
+            for first, stop in pairwise(part.offsets.tolist()):
+                yield part.indices[first:stop].tolist()
 
     def serving(self, order: Array) -> "Plan":
         return Plan(self.indices, self.offsets, order)
 
     def joined(self, count: int = 1) -> "Plan":
         """Return the served batches alone, stored in order, with every `count` made one."""
-        starts = self.offsets[self.order]
-        sizes = self.offsets[self.order + 1] - starts
+        starts, sizes = self.offsets[self.order], self.sizes
         offsets = offsets_of(sizes)
         offsets = np.append(offsets[:-1:count], offsets[-1])
         return Plan(self.indices[ranges(starts, sizes)], offsets, np.arange(len(offsets) - 1))
@@ -48,6 +53,23 @@ class Plan:
     @cached_property
     def digest(self) -> str:
         return checksum("<i8", self.indices, self.offsets, self.order)
+
+
+NO_BATCHES = Plan(np.arange(0), np.arange(1), np.arange(0))
+
+
+def chained(plans: Sequence[Plan]) -> Plan:
+    """Return one plan that serves `plans` one after another."""
+    plans = [plan for plan in plans if len(plan.indices)]
+    if len(plans) < 2:
+        return plans[0] if plans else NO_BATCHES
+    sizes = [np.diff(plan.offsets) for plan in plans]
+    firsts = offsets_of([len(each) for each in sizes])
+    return Plan(
+        np.concatenate([plan.indices for plan in plans]),
+        offsets_of(np.concatenate(sizes)),
+        np.concatenate([plan.order + first for plan, first in zip(plans, firsts, strict=False)]),
+    )
 
 
 def offsets_of(sizes: Array | Sequence[int]) -> Array:
@@ -67,6 +89,11 @@ def ranges(starts: Array, sizes: Array) -> Array:
     return flat
 
 
+def run_numbers(offsets: Array) -> Array:
+    """Return, for each item, the number of the run between two `offsets` that holds it."""
+    return np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
+
+
 def widened(lengths: Array) -> Array:
     """Return `lengths` in 64 bits, where sums and products do not overflow."""
     return lengths.astype(np.float64 if lengths.dtype.kind == "f" else np.int64, copy=False)
@@ -76,38 +103,6 @@ def field_sum(values: Array) -> Array:
     return values if values.ndim == 1 else values.sum(axis=1)
 
 
-def batch_costs(lengths: Array, offsets: Array, packed: bool = False) -> Array:
-    """Return each batch's size in memory, given its samples' lengths in plan order."""
-    if packed:
-        return np.add.reduceat(lengths, offsets[:-1])
-    return field_sum(np.maximum.reduceat(lengths, offsets[:-1])) * np.diff(offsets)
-
-
-def field_regimes(regime: Regime | Sequence[Regime], lengths: Array) -> list[Regime]:
-    """Return one regime for each field of `lengths`."""
-    fields = 1 if lengths.ndim == 1 else lengths.shape[1]
-    regimes = list(regime) if isinstance(regime, Sequence) else [regime] * fields
-    if not all(isinstance(each, Regime) for each in regimes):
-        raise TypeError(f"regime must be a Regime such as NativeLength(), got {regime!r}")
-    if len(regimes) != fields:
-        raise ValueError(f"regime has {len(regimes)} entries, but lengths has {fields} fields")
-    return regimes
-
-
-def padded_lengths(lengths: Array, regimes: Sequence[Regime]) -> Array:
-    """Return the length to which each field's regime pads each entry."""
-    if all(regime == NativeLength() for regime in regimes) or not len(lengths):
-        return lengths
-    if lengths.ndim == 2:
-        columns = zip(lengths.T, regimes, strict=True)
-        return np.column_stack([padded_lengths(column, [regime]) for column, regime in columns])
-    values, inverse = np.unique(lengths, return_inverse=True)
-    padded = np.array([regimes[0].padded_length(value) for value in values.tolist()])
-    if (np.diff(padded) < 0).any():
-        raise ValueError(f"{regimes[0]!r} pads a longer sample to a shorter length")
-    return padded[inverse]
-
-
 def checksum(dtype: str, *arrays: Array) -> str:
     """Return a digest of the arrays' values, the same for any width and byte order."""
     crc = 0
@@ -115,3 +110,13 @@ def checksum(dtype: str, *arrays: Array) -> str:
         for at in range(0, len(array), _CHUNK):
             crc = crc32(np.ascontiguousarray(array[at : at + _CHUNK], dtype).data, crc)
     return f"{crc:08x}"
+
+
+def each_part(parts: Array, cut: Callable[[slice], tuple[Array, Array]]) -> tuple[Array, Array]:
+    """Cut the items between each two of the offsets `parts`, and put the cuts end to end."""
+    orders, ends = [np.arange(0)], [np.arange(1)]
+    for start, stop in pairwise(parts.tolist()):
+        order, offsets = cut(slice(start, stop))
+        orders.append(start + order)
+        ends.append(start + offsets[1:])
+    return np.concatenate(orders), np.concatenate(ends)

@@ -5,19 +5,26 @@ import heapq
 import numpy as np
 
 from omniloader._checks import Array
-from omniloader.sampling._planning.plan import field_sum
+from omniloader._core.costs import Pricing
 
 
 def split_costliest(
-    lengths: Array, offsets: Array, costs: Array, extra: int, packed: bool
+    room: Array,
+    offsets: Array,
+    costs: Array,
+    extra: int,
+    pricing: Pricing,
+    may_lead: Array | None = None,
 ) -> tuple[Array, Array]:
     """Return offsets and costs after splitting the costliest batch in two, `extra` times.
 
-    `lengths` are in plan order, and must number at least as many as the batches wanted.
+    `room` is in plan order. `may_lead` marks the samples that may come first in a batch, by
+    default all. They must be at least as many as the batches wanted.
     """
     if not extra:
         return offsets, costs
-    ids = np.flatnonzero(np.diff(offsets) > 1)
+    leads = np.ones(len(room), bool) if may_lead is None else may_lead
+    ids = np.flatnonzero(np.add.reduceat(leads, offsets[:-1], dtype=np.int64) > 1)
     if len(ids) > extra:  # only the `extra` costliest can be reached
         ids = ids[costs[ids] >= np.partition(costs[ids], -extra)[-extra]]
         ids = ids[np.argsort(-costs[ids], kind="stable")[:extra]]
@@ -26,24 +33,18 @@ def split_costliest(
     cuts, new_costs = [], {}
     for _ in range(extra):
         _, start, stop = heapq.heappop(heap)
-        heads = _growing_costs(lengths[start : stop - 1], packed)
-        tails = _growing_costs(lengths[start + 1 : stop][::-1], packed)[::-1]
-        best = int(np.maximum(heads, tails).argmin())
+        heads = pricing.of_prefixes(room[start : stop - 1])
+        tails = pricing.of_prefixes(room[start + 1 : stop][::-1])[::-1]
+        allowed = np.flatnonzero(leads[start + 1 : stop])
+        best = int(allowed[np.maximum(heads, tails)[allowed].argmin()])
         cut = start + 1 + best
         cuts.append(cut)
         for cost, first, end in ((heads[best], start, cut), (tails[best], cut, stop)):
             new_costs[first] = cost
-            if end - first > 1:
+            if leads[first + 1 : end].any():
                 heapq.heappush(heap, (-cost, first, end))
     cuts.sort()
     places = np.searchsorted(offsets, cuts)
     offsets, costs = np.insert(offsets, places, cuts), np.insert(costs, places, 0)
     costs[np.searchsorted(offsets, list(new_costs))] = list(new_costs.values())
     return offsets, costs
-
-
-def _growing_costs(lengths: Array, packed: bool) -> Array:
-    """Return the cost of the first sample, of the first two, and so on."""
-    if packed:
-        return np.cumsum(lengths)
-    return field_sum(np.maximum.accumulate(lengths)) * np.arange(1, len(lengths) + 1)

@@ -5,25 +5,25 @@ from collections.abc import Iterator
 import numpy as np
 
 from omniloader._checks import Array
-from omniloader.sampling._planning.plan import batch_costs, even_offsets, field_sum
-from omniloader.sampling._planning.sorting import sort_pools, tile
-from omniloader.sampling._planning.spread import spread_offsets
+from omniloader._core.costs import Pricing
+from omniloader._core.plan import even_offsets, field_sum, widened
+from omniloader._core.sorting import sort_pools, tile
+from omniloader._core.spread import spread_offsets
 
 
 def cut_buckets(
-    lengths: Array, batch_size: int, multiplier: int | None, spread: bool
+    lengths: Array, batch_size: int, pool_size: int | None, spread: bool, pricing: Pricing
 ) -> tuple[Array, Array]:
     """Return the order and offsets of `ceil(n / batch_size)` batches with little padding."""
-    if not len(lengths):
-        return np.arange(0), np.arange(1)
-    pool_size = min(batch_size * (multiplier or len(lengths)), len(lengths))
+    multiplier = pool_size and pool_size // batch_size
+    pool_size = min(pool_size or len(lengths), len(lengths))
     last_pool = (len(lengths) - 1) // pool_size * pool_size
 
     def cut(order: Array, keys: Array, spread: bool) -> tuple[Array, Array]:
         if len(lengths) % batch_size == 0:
             return order, even_offsets(len(lengths), batch_size)
         method = spread_offsets if spread else single_offsets
-        tail = last_pool + method(keys[order[last_pool:]], batch_size)
+        tail = last_pool + method(widened(keys[order[last_pool:]]), batch_size)
         return order, np.concatenate([np.arange(0, last_pool, batch_size), tail])
 
     if lengths.ndim == 1:
@@ -42,7 +42,7 @@ def cut_buckets(
                 yield cut(order, keys, spread=True)
         yield np.arange(len(lengths)), offsets
 
-    return min(candidates(), key=lambda plan: batch_costs(lengths[plan[0]], plan[1]).sum())
+    return min(candidates(), key=lambda plan: pricing.of_batches(lengths[plan[0]], plan[1]).sum())
 
 
 def single_offsets(lengths: Array, batch_size: int) -> Array:

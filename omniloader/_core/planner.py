@@ -1,0 +1,182 @@
+"""From some of an epoch's indices to their batches."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from omniloader._checks import Array, check_range
+from omniloader._core.cutting import Cut, UnitTooLargeError, cut_samples, units_of
+from omniloader._core.limits import Limits
+from omniloader._core.plan import Plan, checksum, ranges
+from omniloader._core.policies import Buckets, Policy, has_own_cut, limits_of
+from omniloader._core.rules import Rules, extra_copies
+from omniloader._core.seeding import permutation
+from omniloader._core.sorting import runs_of
+from omniloader._core.splitting import split_costliest
+
+VERSION = 2  # rises when the same lengths, settings and stream would give another plan
+_POOL_BATCHES = 100
+_MANY_COPIES = 0.01
+
+
+@dataclass(frozen=True)
+class Grid:
+    """How batches form steps. The default is no ranks: each batch is a step."""
+
+    size: int = 1
+    balance: bool = False
+    tail: str = "split"
+    same_group: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Planner:
+    """Everything that decides the batches, except the stream and the epoch."""
+
+    lengths: Array
+    policy: Policy
+    pool_size: int | None = None
+    num_batches: int | None = None
+    window: int | None = None
+    rules: Rules = field(default_factory=Rules)
+    shuffle: bool = True
+    seed: int = 0
+    cut: Cut | None = None  # a sampler's own, in place of the policy's
+    grid: Grid = Grid()
+    version: int = VERSION
+
+    @cached_property
+    def limits(self) -> Limits:
+        return limits_of(self.policy)
+
+    @cached_property
+    def lengths_digest(self) -> str:
+        """What a saved state knows the lengths by. Reading all of them would defeat a window."""
+        count = len(self.lengths)
+        return (
+            str(count) if self.window else f"{count} with checksum {checksum('<f8', self.lengths)}"
+        )
+
+    @property
+    def full_size(self) -> int | None:
+        """The batch size, if the number of batches follows from it alone."""
+        is_own = self.cut or has_own_cut(self.policy)
+        if isinstance(self.policy, Buckets) and not (is_own or self.rules or self.num_batches):
+            return self.policy.batch_size
+        return None
+
+    @property
+    def batch_size(self) -> int | None:
+        """The size of every batch but the last, if they have one."""
+        if isinstance(self.policy, Buckets) and self.policy.remainder == "single":
+            is_even = not (self.rules or self.num_batches or has_own_cut(self.policy))
+            return self.policy.batch_size if is_even else None
+        return None
+
+    @property
+    def has_known_count(self) -> bool:
+        """Whether equally many samples always make equally many batches."""
+        return bool(self.full_size or self.batch_size or self.num_batches)
+
+    @property
+    def drops_last(self) -> bool:
+        return isinstance(self.policy, Buckets) and self.policy.drop_last
+
+    def room(self, indices: Array) -> Array:
+        return self.limits.room(self.lengths[indices])
+
+    def costs(self, plan: Plan) -> Array:
+        """Return the cost of each batch that `plan` stores."""
+        return self.limits.pricing.of_batches(self.room(plan.indices), plan.offsets)
+
+    def skipped(self, indices: Array) -> Array:
+        """Return which of `indices` are too long to serve, or refuse one that is unsound."""
+        lengths = self.lengths[indices]
+        check_range("lengths", lengths, indices)
+        return self.limits.skipped(lengths, indices)
+
+    def plan(self, indices: Array, seed: int) -> Plan:
+        """Return the batches of `indices`, shuffled by `seed`, less what the policy leaves out."""
+        self.rules.check(indices)
+        if self.drops_last:
+            indices = self._whole_batches(indices)
+        lengths = self.lengths[indices]
+        if self.window:  # otherwise all were checked at the start
+            check_range("lengths", lengths, indices)
+        if self.limits.bound_lengths or self.limits.pricing.cost:
+            skipped = self.limits.skipped(lengths, indices)
+            if skipped.any():
+                indices, lengths = indices[~skipped], lengths[~skipped]
+        order, offsets = self._cut(indices, lengths)
+        return self.ordered(indices[order], offsets, seed)
+
+    def ordered(self, indices: Array, offsets: Array, seed: int) -> Plan:
+        count = len(offsets) - 1
+        order = permutation(count, seed) if self.shuffle else np.arange(count)
+        if self.batch_size:
+            short = (np.diff(offsets) < self.batch_size)[order]
+            order = np.concatenate([order[~short], order[short]])
+        return Plan(indices, offsets, order)
+
+    def leads(self, plan: Plan) -> Array:
+        """Return which stored samples may begin a batch, if their own is split."""
+        if not self.rules.together:
+            return np.ones(len(plan.indices), bool)
+        units = self.rules.together.at(plan.indices)
+        return np.diff(units, prepend=units[:1] - 1) != 0
+
+    def split(self, plan: Plan, extra: int) -> Plan:
+        """Return `plan` with `extra` more batches. The parts are served where the whole was."""
+        room, pricing = self.room(plan.indices), self.limits.pricing
+        costs = pricing.of_batches(room, plan.offsets)
+        offsets, _ = split_costliest(room, plan.offsets, costs, extra, pricing, self.leads(plan))
+        firsts = np.searchsorted(offsets, plan.offsets)
+        return Plan(plan.indices, offsets, ranges(firsts[plan.order], np.diff(firsts)[plan.order]))
+
+    def _whole_batches(self, indices: Array) -> Array:
+        # They go before sorting, or the longest samples would be the ones to go in every epoch.
+        size = self.limits.max_batch_size or 1
+        if not self.rules:
+            return indices[: len(indices) - len(indices) % size]
+        keys = self.rules.at(indices)
+        order = units_of(keys["together"])[0] if self.rules.together else np.arange(len(indices))
+        by_group, groups = runs_of(keys.get("group_by", np.zeros_like(indices))[order])
+        counts = np.diff(groups) % size
+        kept = np.ones(len(indices), bool)
+        kept[order[by_group[ranges(groups[1:] - counts, counts)]]] = False
+        if self.rules.together:
+            kept = ~np.isin(keys["together"], keys["together"][~kept])
+        return indices[kept]
+
+    def _cut(self, indices: Array, lengths: Array) -> tuple[Array, Array]:
+        pool_size, own_cut = self.pool_size, self.cut
+        if pool_size is None and self._copies_need_pools(indices):
+            pool_size = self._pool_of_batches(self.limits.room(lengths))
+            own_cut = own_cut if self.version > 1 else None  # planner 1 failed to ask it here
+        keys = self.rules.at(indices)
+        try:
+            return cut_samples(self.policy, lengths, pool_size=pool_size, own_cut=own_cut, **keys)
+        except UnitTooLargeError as error:
+            assert self.rules.together
+            (key,) = error.args
+            raise ValueError(
+                f"the {np.count_nonzero(keys['together'] == key)} samples with together key "
+                f"{self.rules.together.name(key)} do not fit one batch of {self.policy!r}; "
+                "raise the limit or make the group smaller"
+            ) from None
+
+    def _copies_need_pools(self, indices: Array) -> bool:
+        """In one large pool, the copies of an index would sort into the same batch."""
+        if not self.limits.bound_lengths or self.rules.apart or self.rules.together:
+            return False
+        return extra_copies(indices) > (_MANY_COPIES * len(indices) if self.version > 1 else 0)
+
+    def _pool_of_batches(self, room: Array) -> int:
+        limits, shares = self.limits, [1 / len(room)]
+        if limits.max_tokens is not None:
+            shares.append(float(np.max(room.mean(axis=0) / limits.max_tokens)))
+        if limits.max_cost is not None:
+            shares.append(float(limits.pricing.of_samples(room).mean() / limits.max_cost))
+        typical_size = min(1 / max(shares), limits.max_batch_size or np.inf)
+        return int(_POOL_BATCHES * max(1, typical_size))

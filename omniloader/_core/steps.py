@@ -1,0 +1,130 @@
+"""Grouping batches into steps that all ranks take together, and a rank's share of them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from omniloader._checks import Array
+from omniloader._core.plan import Plan, chained
+from omniloader._core.planner import Planner
+from omniloader._core.seeding import permutation
+from omniloader._core.sorting import runs_of, sort_pools
+
+
+def queues(planner: Planner, plan: Plan) -> dict[int, Array]:
+    """Return the served batches that may share a step, by `group_by` key, in their order."""
+    if not (planner.grid.same_group and planner.rules.group_by):
+        return {0: plan.order}
+    groups = planner.rules.group_by.at(plan.indices[plan.offsets[plan.order]])
+    order, offsets = runs_of(groups)
+    return {int(groups[order[a]]): plan.order[order[a:b]] for a, b in pairwise(offsets.tolist())}
+
+
+def form_steps(
+    planner: Planner, plan: Plan, seeds: Callable[[str], int], *, last: bool, strict: bool
+) -> tuple[Plan, Plan]:
+    """Return `plan` in the order of its steps, and the batches that are left over.
+
+    Before the epoch's `last` batches, an incomplete step is left over for later. After them the
+    grid's `tail` decides. Too few samples for whole steps is an error only if `strict`.
+    """
+    grid = planner.grid
+    parts = [plan]
+    if grid.same_group:
+        parts = [plan.serving(queue).joined() for queue in queues(planner, plan).values()]
+    served, left_over = [], []
+    for part in parts:
+        part, spare = _whole_steps(planner, part, seeds("tail"), last, strict)
+        left_over.append(part.serving(part.order[spare]).joined())
+        part = part.serving(np.delete(part.order, spare))
+        served.append(_by_cost(planner, part) if _balances(planner) else part)
+    return _shuffled(planner, chained(served), seeds), chained(left_over)
+
+
+def _whole_steps(
+    planner: Planner, plan: Plan, seed: int, last: bool, strict: bool
+) -> tuple[Plan, Array]:
+    """Return `plan`, split if need be, and the places in its order that no step has room for."""
+    size, tail = planner.grid.size, planner.grid.tail
+    excess = len(plan) % size
+    if not excess or (last and tail == "uneven"):
+        return plan, np.arange(0)
+    if not last:
+        return plan, np.arange(len(plan) - excess, len(plan))
+    if tail == "drop":
+        # At random: by cost or by place, the same samples would go in every epoch.
+        return plan, permutation(len(plan), seed)[:excess]
+    needed, units = len(plan) + size - excess, int(planner.leads(plan).sum())
+    if needed <= units:
+        return planner.split(plan, size - excess), np.arange(0)
+    if strict:
+        raise ValueError(
+            f"whole steps of {size} need {needed} batches, but {_owner(planner, plan)} has only "
+            f"{units} {'together groups' if planner.rules.together else 'samples'}; use larger "
+            "batches, tail='drop', or for evaluation tail='uneven'"
+        )
+    return plan, sort_pools(plan.sizes)[:excess]
+
+
+def _owner(planner: Planner, plan: Plan) -> str:
+    keys = planner.rules.group_by
+    if keys and planner.grid.same_group:
+        return f"the group_by key {keys.name(keys.at(plan.indices[:1])[0])}"
+    return "the epoch"
+
+
+def _balances(planner: Planner) -> bool:
+    # Without shuffling, the order may be a curriculum. Planner 1 sorted it all the same.
+    return planner.grid.balance and (planner.shuffle or planner.version == 1)
+
+
+def _by_cost(planner: Planner, plan: Plan) -> Plan:
+    """Return `plan` by rising cost, but with an incomplete step of the cheapest batches last.
+
+    Cutting the sorted costs into steps minimises the sum of the steps' slowest batches.
+    """
+    if not len(plan):
+        return plan
+    order = plan.order[sort_pools(planner.costs(plan)[plan.order])]
+    return plan.serving(np.roll(order, -(len(order) % planner.grid.size)))
+
+
+def _shuffled(planner: Planner, plan: Plan, seeds: Callable[[str], int]) -> Plan:
+    """Undo any sorting: shuffle the steps, and the ranks' batches within each."""
+    grid = planner.grid
+    if not (planner.shuffle and (grid.balance or grid.same_group) and len(plan)):
+        return plan
+    whole = len(plan) - len(plan) % grid.size
+    steps = plan.order[:whole].reshape(-1, grid.size)
+    order = np.append(steps[permutation(len(steps), seeds("steps"))], plan.order[whole:])
+    if planner.version > 1:
+        order = order[sort_pools(permutation(len(order), seeds("ranks")), grid.size)]
+    return plan.serving(order)
+
+
+@dataclass(frozen=True)
+class Share:
+    """One rank's part of every step: `width` consecutive batches, or those joined into one."""
+
+    num_replicas: int = 1
+    rank: int = 0
+    width: int = 1
+    concatenate: bool = False
+
+    @property
+    def per_step(self) -> int:
+        """The number of batches that the rank serves in a whole step."""
+        return 1 if self.concatenate else self.width
+
+    def of(self, plan: Plan) -> Plan:
+        firsts = np.arange(self.rank * self.width, len(plan), self.num_replicas * self.width)
+        slots = (firsts[:, None] + np.arange(self.width)).ravel()
+        share = plan.serving(plan.order[slots[slots < len(plan)]])
+        return share.joined(self.width) if self.concatenate else share
+
+    def count(self, total: int) -> int:
+        """Return how many batches the rank serves of a plan that has `total`."""
+        steps, excess = divmod(total, self.num_replicas * self.width)
+        return steps * self.per_step + min(max(excess - self.rank * self.width, 0), self.per_step)

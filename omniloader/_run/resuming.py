@@ -1,0 +1,104 @@
+"""From a place in an epoch to a state, and back, perhaps under other settings."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from omniloader._core.epochs import Epoch, Leg, Route
+from omniloader._core.planner import VERSION, Planner
+from omniloader._core.steps import Share
+from omniloader._run.cursor import Course, Cursor
+from omniloader._run.settings import GRID_SETTINGS, planner_of, settings_of
+from omniloader._run.state import State
+
+_AS_IT_WAS = "Build the sampler as it was, or resume from an epoch's end"
+
+
+def saved_form(cursor: Cursor, share: Share) -> State:
+    if not (cursor.course and cursor.position):
+        return State(cursor.epoch, finished=cursor.finished, torch_seed=cursor.torch_seed)
+    stretch = cursor.course.stretch
+    legs = [
+        {
+            "step": leg.step,
+            "replanned": leg.replanned,
+            "planner": leg.planner.version,
+            "settings": settings_of(leg.planner),
+        }
+        for leg in stretch.route.legs
+    ]
+    plan = {
+        "lengths": stretch.planner.lengths_digest,
+        "digest": stretch.digest,
+        "read": stretch.route.read,
+        "held": stretch.route.held,
+        "legs": legs,
+    }
+    step, within = divmod(cursor.position, share.per_step)
+    per_step = share.per_step if within else 0
+    return State(cursor.epoch, step, within, per_step, False, cursor.torch_seed, plan)
+
+
+def resumed_course(
+    state: State, epoch: Epoch, here: Planner, share: Share, replan: bool, fixed_grid: bool
+) -> Course:
+    """Rebuild the saved plan, check it, and return what is left of it under the planner `here`."""
+    ours = settings_of(here)
+    theirs = ours | state.plan["legs"][-1]["settings"]  # format 1 did not record everything
+    changed = [name for name in ours if theirs[name] != ours[name]]
+    recuts = any(name not in GRID_SETTINGS for name in changed)
+    differences = "; ".join(f"{n} was {theirs[n]!r} and is now {ours[n]!r}" for n in changed)
+    regroups = not fixed_grid and (theirs["grid_size"] != here.grid.size or here.grid.size == 1)
+    if "seed" in changed:
+        raise _mismatch(differences)
+    if changed and not replan and (recuts or not regroups):
+        remedy = "Build the sampler as it was, or pass replan=True to go on with the new settings"
+        raise _mismatch(differences, remedy)
+    if state.within_step and (changed or state.batches_per_step != share.per_step):
+        cause = differences or f"here a rank takes {share.per_step}"
+        raise ValueError(
+            f"state was saved within a step of {state.batches_per_step} batches a rank, but "
+            f"{cause}; resume with the same world size and settings, or save between steps"
+        )
+
+    route, steps = _route(state.plan, here), state.step + bool(state.within_step)
+    lengths = route.legs[-1].planner.lengths_digest
+    if lengths != state.plan["lengths"]:
+        raise _mismatch(f"lengths was {state.plan['lengths']} and is now {lengths}")
+    stretch = epoch.find(route, steps)
+    if stretch.digest != state.plan["digest"]:
+        raise _mismatch(_hidden_causes(theirs))
+    if not stretch.step <= steps <= stretch.end:
+        raise ValueError(f"state is damaged: step {state.step} is not one of the saved plan's")
+    if changed:
+        stretch = epoch.changed(stretch, Leg(here, state.step, replanned=recuts))
+    return Course(epoch, stretch)
+
+
+def _route(plan: Mapping[str, Any], here: Planner) -> Route:
+    legs = []
+    for leg in plan["legs"]:
+        if leg["planner"] > VERSION:
+            raise ValueError(
+                f"state was saved by planner version {leg['planner']}, but this release has "
+                f"version {VERSION}; upgrade omniloader"
+            )
+        settings = (
+            settings_of(here) | {"regime": here.limits.settings()["regime"]} | leg["settings"]
+        )
+        planner = planner_of(settings, leg["planner"], here)
+        legs.append(Leg(planner, leg["step"], leg["replanned"]))
+    return Route(tuple(legs), plan["read"], tuple(map(tuple, plan["held"])))
+
+
+def _hidden_causes(settings: Mapping[str, Any]) -> str:
+    """Name what a state cannot hold, and so what may have made another plan."""
+    unsaved = ("cost", "regime", "group_by", "together", "apart")
+    names = [name for name in unsaved if settings.get(name) is True]
+    names += ["cut()"] * (settings["policy"] == "own" or settings["own_cut"])
+    names += ["lengths"] * bool(settings["window"])
+    others = f", or {' or '.join(names)} has changed" if names else ""
+    return f"the stream yields other indices (its seed, size or kind differs){others}"
+
+
+def _mismatch(differences: str, remedy: str = _AS_IT_WAS) -> ValueError:
+    return ValueError(f"mid-epoch state does not match this sampler: {differences}. {remedy}")

@@ -1,0 +1,261 @@
+"""The one owner of a batch sampler's epoch and place. `docs/epochs.md` states its rules."""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain, islice
+from typing import Any
+
+from omniloader._checks import whole_number
+from omniloader._core.epochs import Epoch
+from omniloader._core.planner import VERSION, Planner
+from omniloader._core.steps import Share
+from omniloader._run import guards
+from omniloader._run.cursor import Course, Cursor, Pass
+from omniloader._run.passes import Passes
+from omniloader._run.resuming import resumed_course, saved_form
+from omniloader._run.state import parse_state
+from omniloader._run.stream import Stream
+
+
+class Runner:
+    """Turns a stream and a planner into passes, and remembers how far they got.
+
+    Attributes:
+        share: This rank's part of each step.
+        sharded: Whether it was given a share, so that all ranks must make the same plan.
+        fixed_grid: Whether the user chose the grid, so that a loaded state is not regrouped.
+    """
+
+    def __init__(
+        self, stream: Stream, planner: Planner, share: Share | None = None, fixed_grid: bool = False
+    ) -> None:
+        self.stream, self.planner, self.fixed_grid = stream, planner, fixed_grid
+        self.share, self.sharded = share or Share(), share is not None
+        self.passes = Passes()
+        self._restored: Cursor | None = None
+        self._counted = 0  # the coming epoch, as long as nobody has set one
+        self._stamp = stream.request_stamp
+        self._torch_seed: int | None = None  # fixed by the first pass, or by a loaded state
+        self._planned: tuple[list[object], Course] | None = None
+        self._promised_len: int | None = None  # what a trainer was told, and will not ask again
+        self._replay: guards.Replay | None = None
+        self._replayed: list[list[int]] = []
+        self._told: set[str] = set()
+
+    @property
+    def epoch(self) -> int:
+        return running.epoch if (running := self.running) else self.coming_epoch
+
+    @property
+    def coming_epoch(self) -> int:
+        epoch = self.stream.epoch
+        return self._counted if epoch is None else epoch
+
+    @property
+    def current(self) -> Pass | None:
+        """The pass whose place is saved, until a new iterator or another epoch replaces it."""
+        return self.passes.current(self.stream.epoch)
+
+    @property
+    def running(self) -> Pass | None:
+        return self.passes.running(self.stream.epoch)
+
+    @property
+    def restored(self) -> Cursor | None:
+        """The loaded place, until a pass uses it or somebody asks for another epoch."""
+        cursor = self._restored
+        return cursor if cursor and (cursor.epoch == self.coming_epoch or not self._asked) else None
+
+    def coming_pass(self) -> Pass:
+        """Return the pass that the next iterator would serve. Nothing moves."""
+        cursor = self.restored
+        if not cursor or cursor.epoch != self.coming_epoch:
+            cursor = Cursor(self.coming_epoch, self._or_own(self._torch_seed))
+        return self._pass_from(cursor)
+
+    def this_pass(self) -> Pass:
+        return self.running or self.coming_pass()
+
+    def length(self) -> int:
+        this = self.this_pass()
+        if guards.trainer_reads_len():
+            self._promised_len = this.length
+            if self.passes.last is None:
+                guards.check_resume(this.start)
+        return this.length
+
+    def iterator(self) -> Iterator[list[int]]:
+        replay, replayed = self._replay, self._replayed
+        self._replay, self._replayed = None, []
+        if replay and replay.discarded:
+            return iter(replayed)
+        return chain(replayed, _Batches(self)) if replayed else _Batches(self)
+
+    def begin(self) -> Pass:
+        """Start the coming pass."""
+        this, planner, last = self.coming_pass(), self.planner, self.passes.last
+        shards = self.share.num_replicas if self.sharded else self.stream.shard_count(whole=False)
+        guards.check_pass(this, self._promised_len, shards)
+        if shards > 1 and not (self.sharded or planner.has_known_count):
+            self.tell(
+                f"the stream is sharded among {shards} ranks, which can get different numbers of "
+                "batches and hang training; give the batch sampler a whole stream, such as "
+                "ShuffledSampler(size), and wrap it in DistributedBatchSampler"
+            )
+        repeats = last and last.served and last.epoch == this.epoch and not self._asked
+        if repeats and (planner.shuffle or self.stream.is_random):
+            self.tell(
+                f"epoch {this.epoch} is being served again, in the same order; "
+                "call set_epoch(epoch) before each pass",
+                topic="served again",
+            )
+        self._restored, self._stamp = None, self.stream.request_stamp
+        self._torch_seed, this.lead = this.cursor.torch_seed, guards.prefetch_lead()
+        return this
+
+    def follow(self, this: Pass) -> None:
+        """Note that a pass was asked for a batch."""
+        self.passes.follow(this)
+        if this.served or this.cursor.position or this.cursor.finished:
+            self._counted = this.epoch + 1
+
+    def tell(self, note: str, topic: str | None = None) -> None:
+        """Warn, once for each topic."""
+        if (topic or note) not in self._told:
+            self._told.add(topic or note)
+            warnings.warn(note, stacklevel=2)
+
+    def save(self, consumed: int | None = None) -> dict[str, Any]:
+        current, cursor = self.current, self.restored
+        served = current.served if current else 0
+        if consumed is not None and whole_number("consumed", consumed, 0) > served:
+            raise ValueError(
+                f"consumed={consumed}, but the current pass has served {served} batches; "
+                "count from 0 in every pass, a resumed one too"
+            )
+        if current:
+            if consumed is None and current.taken < served:
+                guards.warn_of_prefetched(served - current.taken)
+            cursor = current.cursor_after(served if consumed is None else int(consumed))
+        elif not cursor or (self.passes.unstarted and cursor.epoch != self.coming_epoch):
+            cursor = Cursor(self.coming_epoch, self._or_own(self._torch_seed))
+        return saved_form(cursor, self.share).to_dict()
+
+    def load(self, saved: Any, replan: bool = False) -> None:
+        state, share = parse_state(saved), self.share
+        cursor = Cursor(state.epoch, self._or_own(state.torch_seed), finished=state.finished)
+        if state.is_mid_epoch:
+            epoch = self._draw(cursor)
+            course = resumed_course(state, epoch, self.planner, share, replan, self.fixed_grid)
+            position = state.step * share.per_step + state.within_step
+            cursor = replace(cursor, position=position, course=course)
+        replay = guards.stateful_loader_replay()
+        cursor, replayed = self._skip(cursor, replay.batches if replay else 0)
+        self._move_to(cursor, stay=bool(replay and replay.within_loop))
+        self._replay, self._replayed = replay, replayed
+
+    def seek(self, epoch: int, position: int, version: int = VERSION) -> None:
+        """Make the next pass begin after `position` batches, in the order of planner `version`."""
+        cursor = Cursor(epoch, self._or_own(self._torch_seed), position)
+        drawn, steps = self._draw(cursor), -(-position // self.share.per_step)
+        stretch = drawn.reach(drawn.first(replace(self.planner, version=version)), steps)
+        self._move_to(replace(cursor, course=Course(drawn, stretch)), stay=False)
+
+    @property
+    def _asked(self) -> bool:
+        """Whether somebody has set the epoch since the last pass began or state was loaded."""
+        return self.stream.request_stamp != self._stamp
+
+    def _epoch_after(self, cursor: Cursor, stay: bool) -> int:
+        # StatefulDataLoader loads only as a pass begins, which is after the loop's set_epoch.
+        if cursor.finished and self._asked and self.coming_epoch >= cursor.epoch:
+            return self.coming_epoch
+        return cursor.epoch + 1 if cursor.finished and not stay else cursor.epoch
+
+    def _move_to(self, cursor: Cursor, stay: bool) -> None:
+        """Make `cursor` the place. With `stay`, a finished epoch still gets its empty pass."""
+        epoch = self._epoch_after(cursor, stay)
+        if self.stream.epoch is None:
+            self._counted = epoch
+        else:
+            self.stream.set_epoch(epoch)
+        self.passes, self._restored, self._replay, self._replayed = Passes(), cursor, None, []
+        self._stamp, self._torch_seed = self.stream.request_stamp, cursor.torch_seed
+
+    def _skip(self, cursor: Cursor, count: int) -> tuple[Cursor, list[list[int]]]:
+        """Return the place `count` batches after `cursor`, and those batches."""
+        skipped: list[list[int]] = []
+        while len(skipped) < count:
+            if cursor.finished:
+                later = max(cursor.epoch + 1, self._epoch_after(cursor, stay=False))
+                cursor = Cursor(later, cursor.torch_seed)
+            this = self._pass_from(cursor)
+            skipped += islice(this.serve(), count - len(skipped))
+            if not this.served:
+                raise ValueError(f"the loader's state is beyond the end of epoch {this.epoch}")
+            cursor = this.cursor_after(this.served)
+        return cursor, skipped
+
+    def _or_own(self, torch_seed: int | None) -> int | None:
+        return self.stream.torch_seed(self.sharded) if torch_seed is None else torch_seed
+
+    def _draw(self, cursor: Cursor) -> Epoch:
+        order = self.stream.draw(self.planner.seed, cursor.epoch, cursor.torch_seed, self.sharded)
+        return Epoch(cursor.epoch, order)
+
+    def _pass_from(self, cursor: Cursor) -> Pass:
+        def inputs() -> list[object]:
+            fingerprint = self.stream.fingerprint(cursor.epoch)
+            return [cursor.epoch, cursor.torch_seed, self.planner, *fingerprint]
+
+        if cursor.course:
+            return Pass(cursor, cursor.course, self.share)
+        # Keeping the plan makes the draw that len() needed serve the next pass too.
+        if not self._planned or self._planned[0] != inputs():
+            self._planned = None  # frees the old plan before the new one is made
+            epoch = self._draw(cursor)
+            self._planned = inputs(), Course(epoch, epoch.first(self.planner))
+        return Pass(cursor, self._planned[1], self.share)
+
+
+class _Batches:
+    """A sampler's iterator. DataLoader makes some that it never uses, so its pass begins late."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self._passes = runner, runner.passes
+        self._pass: Pass | None = None
+        runner.passes.unstarted = id(self)
+
+    def __iter__(self) -> "_Batches":
+        return self
+
+    def __next__(self) -> list[int]:
+        runner = self._runner
+        if self._pass is None:
+            self._pass, self._passes = runner.begin(), runner.passes
+            self._batches = self._pass.serve(runner.tell)
+        this = self._pass
+        if this.done:
+            raise StopIteration
+        if self._passes is not runner.passes:
+            raise RuntimeError(
+                "this iterator began before load_state_dict(), so its batches are from the old "
+                "place; load the state first, and then iterate over the loader"
+            )
+        batch = next(self._batches, None)
+        this.asked += 1
+        runner.follow(this)
+        if batch is not None:
+            return batch
+        # A wrapper between us and the DataLoader will not pass on its requests past the end.
+        this.lead = guards.prefetch_lead(of=self)
+        if this.done:
+            self._passes.close(this)
+        raise StopIteration
+
+    def __del__(self) -> None:
+        if self._pass:
+            self._passes.close(self._pass)
+        elif self._passes.unstarted == id(self):
+            self._passes.unstarted = None

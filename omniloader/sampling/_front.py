@@ -1,0 +1,155 @@
+"""What every batch sampler offers. Each method hands its work to the sampler's runner."""
+
+import heapq
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+from torch.utils.data import Sampler
+from typing_extensions import override
+
+from omniloader._checks import whole_number
+from omniloader._run.ranks import gather_from_ranks
+from omniloader._run.runner import Runner
+from omniloader._run.stream import StreamView
+
+_FIXED = ("sampler", "lengths", "batch_size", "num_replicas", "grid_size")
+
+
+class BatchSamplerFront(Sampler[list[int]]):
+    """The methods and attributes of every batch sampler.
+
+    Attributes:
+        sampler: The stream, behind a `set_epoch` that also reaches this batch sampler.
+        lengths: The lengths, as an array.
+        batch_size: The size of every batch but the last, or `None` where sizes vary.
+    """
+
+    batch_size: int | None = None
+
+    def __init__(self, runner: Runner) -> None:
+        planner = runner.planner
+        self.sampler = StreamView(runner.stream)
+        self.lengths, self.shuffle, self.seed = planner.lengths, planner.shuffle, planner.seed
+        if planner.batch_size and not runner.sharded:
+            self.batch_size = planner.batch_size
+        self.runner = runner
+
+    @override
+    def __setattr__(self, name: str, value: Any) -> None:
+        runner = vars(self).get("runner")
+        if runner and name in ("seed", "shuffle"):
+            checked: Any = whole_number(name, value, 0) if name == "seed" else bool(value)
+            runner.planner = replace(runner.planner, **{name: checked})
+        elif runner and name == "rank" and runner.sharded:
+            runner.share = replace(runner.share, rank=whole_number(name, value, 0))
+        elif runner and name in _FIXED and hasattr(self, name):
+            is_for_own_cut = name == "batch_size" and runner.planner.cut
+            if not (is_for_own_cut or _is_same(value, getattr(self, name))):
+                message = f"assigning {name} has no effect; build a new sampler with that {name}"
+                warnings.warn(message, stacklevel=2)
+                return
+        super().__setattr__(name, value)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that is running, or else the next one. After loading state, loop from here."""
+        return self.runner.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of the next pass. From now on, passes no longer count as epochs."""
+        self.runner.stream.set_epoch(epoch)
+
+    def __len__(self) -> int:
+        """Return the number of batches in the whole of `epoch`, with any served before a resume."""
+        return self.runner.length()
+
+    @override
+    def __iter__(self) -> Iterator[list[int]]:
+        return self.runner.iterator()
+
+    def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
+        """Return the place in the run, as a small dict of plain values.
+
+        Args:
+            consumed: How many batches the loop has taken from the current pass. Give it whenever
+                a plain DataLoader has workers, because they draw ahead of the loop.
+        """
+        return self.runner.save(consumed)
+
+    def load_state_dict(self, state: Mapping[str, Any], *, replan: bool = False) -> None:
+        """Make the next pass the rest of the saved epoch. No skipped sample is read.
+
+        Args:
+            state: What `state_dict` returned, on any rank of any world size.
+            replan: Accept another batch size, budget, policy or grid than the saved one, and plan
+                the samples that were not yet served under the new settings.
+
+        Raises:
+            ValueError: The state is damaged, foreign or newer, or is from the middle of another
+                plan. The sampler is then as it was.
+        """
+        self.runner.load(state, replan)
+
+    def costliest(self, k: int = 1) -> list[list[int]]:
+        """Return the coming epoch's `k` costliest batches. Try them first to find memory errors.
+
+        Under `DistributedBatchSampler` they are this rank's.
+        """
+        count, this = whole_number("k", k), self.runner.coming_pass()
+        found: list[tuple[float, list[int]]] = []
+        for stretch in this.course.stretches():
+            share = this.share.of(stretch.plan).joined()
+            costs = stretch.planner.costs(share)
+            worst = np.argsort(-costs, kind="stable")[:count]
+            found += zip(costs[worst].tolist(), share.serving(worst).batches(), strict=True)
+        return [batch for _, batch in heapq.nlargest(count, found, key=lambda each: each[0])]
+
+    def restore_order(self, outputs: Iterable[Any]) -> list[Any]:
+        """Return the per-sample outputs of the last pass, ordered by dataset index.
+
+        A sample that the pass skipped or dropped gets `None`, so that the others keep their
+        places. A resumed pass gives the samples that it served, and no `None`. Under
+        `DistributedBatchSampler` every rank must call it, and gets all ranks' outputs.
+
+        Args:
+            outputs: For each batch of the pass, a list or tensor with one entry a sample.
+        """
+        last, outputs, share = self.runner.passes.last, list(outputs), self.runner.share
+        if any(isinstance(output, Mapping | tuple) for output in outputs):
+            raise TypeError("each of outputs must be a list or tensor; restore one field at a time")
+        batches = list(last.batches()) if last else []
+        if [len(output) for output in outputs] != [len(batch) for batch in batches]:
+            raise ValueError(
+                f"outputs must hold one entry for each sample of the last pass's {len(batches)} "
+                f"batches, batch by batch; got {len(outputs)} batches, or batches of other sizes"
+            )
+        # Keyed by rank, because model-parallel processes hold the same share.
+        shares = dict(gather_from_ranks((share.rank, (batches, outputs)), share.num_replicas))
+        indices, entries = (
+            [*chain.from_iterable(chain.from_iterable(each[part] for each in shares.values()))]
+            for part in (0, 1)
+        )
+        is_whole = last and not (last.cursor.position or last.cursor.finished)
+        return _in_order(
+            entries, indices, last.course.epoch.order[:] if last and is_whole else indices
+        )
+
+
+def _in_order(entries: list[Any], indices: list[int], drawn: Any) -> list[Any]:
+    """Return an entry, or else None, for each of the `drawn` indices in rising order."""
+    order = np.argsort(indices, kind="stable")
+    served = np.array(indices)[order]
+    copy_numbers = np.arange(len(served)) - np.searchsorted(served, served)
+    places = np.searchsorted(np.sort(drawn), served) + copy_numbers
+    ordered = [None] * len(drawn)
+    for place, entry in zip(places.tolist(), order.tolist(), strict=True):
+        ordered[place] = entries[entry]
+    return ordered
+
+
+def _is_same(new: Any, old: Any) -> bool:
+    return new is old or (not isinstance(old, StreamView) and np.array_equal(new, old))
