@@ -1,11 +1,16 @@
 """Samplers and collators for variable-length data in PyTorch."""
 
 from omniloader.collate import (
+    Concat,
     DynamicCollator,
     FixedLength,
+    Keep,
     NativeLength,
     PackedCollator,
+    Pad,
+    Padded,
     Regime,
+    Stack,
     TieredLength,
     pad_collate,
     unified_collate,
@@ -23,6 +28,8 @@ from omniloader.loaders import make_loader
 from omniloader.report import PaddingReport, Trial, TuneResult, padding_report, read_lengths, tune
 from omniloader.sampling import (
     AnnealedTemperatureStrategy,
+    Buckets,
+    Budget,
     CanonicalGroupBatchSampler,
     DistributedBatchSampler,
     ExhaustionPolicy,
@@ -31,7 +38,9 @@ from omniloader.sampling import (
     MixingStrategy,
     OmniSampler,
     PackingBatchSampler,
+    Packs,
     PlannedBatchSampler,
+    Policy,
     ProportionalStrategy,
     RoundRobinStrategy,
     ShuffledSampler,
@@ -39,6 +48,7 @@ from omniloader.sampling import (
     SubsampleConfig,
     TemperatureStrategy,
     TokenBudgetBatchSampler,
+    balance,
     build_canonical_group_batch_sampler,
     build_canonical_mimo_data_loader,
     canonical_grid_size,
@@ -46,15 +56,12 @@ from omniloader.sampling import (
     epoch_seed,
 )
 
-# isort: split
-from omniloader.collate import *  # noqa: F403
-from omniloader.data import *  # noqa: F403
-from omniloader.sampling import *  # noqa: F403
-from omniloader.streaming import *  # noqa: F403
-
 __all__ = [
     "AnnealedTemperatureStrategy",
+    "Buckets",
+    "Budget",
     "CanonicalGroupBatchSampler",
+    "Concat",
     "DatasetSchema",
     "DictTensorDataset",
     "DistributedBatchSampler",
@@ -62,6 +69,7 @@ __all__ = [
     "ExhaustionPolicy",
     "FixedLength",
     "FixedWeightStrategy",
+    "Keep",
     "LengthBucketBatchSampler",
     "MixingStrategy",
     "NativeLength",
@@ -69,14 +77,19 @@ __all__ = [
     "OmniSampler",
     "PackedCollator",
     "PackingBatchSampler",
+    "Packs",
+    "Pad",
+    "Padded",
     "PaddingReport",
     "PlannedBatchSampler",
+    "Policy",
     "ProportionalStrategy",
     "Regime",
     "RoundRobinStrategy",
     "SequenceDataset",
     "ShuffledSampler",
     "SizedSampler",
+    "Stack",
     "SubsampleConfig",
     "TemperatureStrategy",
     "TensorSpec",
@@ -85,6 +98,7 @@ __all__ = [
     "Trial",
     "TuneResult",
     "UnifiedSchema",
+    "balance",
     "build_canonical_group_batch_sampler",
     "build_canonical_mimo_data_loader",
     "canonical_grid_size",

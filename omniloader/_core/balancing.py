@@ -33,7 +33,7 @@ def balance(lengths: ArrayLike, num_replicas: int, policy: Policy) -> list[list[
     Examples:
         >>> from omniloader import Packs
         >>> balance([7, 5, 4, 3, 3, 2], 2, Packs(8))
-        [[[0], [3, 5]], [[1, 4], [2]]]
+        [[[3, 5], [0]], [[1, 4], [2]]]
     """
     count = whole_number("num_replicas", num_replicas)
     planner = Planner(as_lengths(lengths), check_indexed(policy), shuffle=False)
