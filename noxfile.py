@@ -26,9 +26,10 @@ def frameworks(session):
 
 @nox.session
 def lint(session):
-    session.install("ruff~=0.17.8")
+    session.install("ruff~=0.17.8", "import-linter~=2.6")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
+    session.run("lint-imports")
 
 
 @nox.session
