@@ -1,0 +1,70 @@
+"""A thread that makes the next item while the last one is in use."""
+
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+_JOIN_SECONDS = 10  # a `read` that hangs must not hang the loop's exit too
+
+
+@dataclass(frozen=True)
+class Signals:
+    """What the loop tells the thread: that it has `stopped`, or that it is `waiting` for it."""
+
+    stopped: threading.Event = field(default_factory=threading.Event)
+    waiting: threading.Event = field(default_factory=threading.Event)
+
+
+class Background(Generic[T]):
+    """Runs an iterator one item ahead. Its error is raised only where an item is needed."""
+
+    def __init__(self, items: Iterator[T], signals: Signals) -> None:
+        self._signals = signals
+        self._item: T | None = None
+        self._error: BaseException | None = None
+        self._ready, self._taken = threading.Event(), threading.Semaphore(0)
+        self._thread = threading.Thread(target=self._run, args=(items,), daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def wait(self) -> None:
+        """Wait until there is an item or an error."""
+        self._signals.waiting.set()
+        self._ready.wait()
+        self._signals.waiting.clear()
+
+    def poll(self) -> T | None:
+        """Return the next item if it is ready."""
+        if not self._ready.is_set() or self._error:
+            return None
+        item, self._item = self._item, None
+        self._ready.clear()
+        self._taken.release()
+        return item
+
+    def take(self) -> T | None:
+        self.wait()
+        if self._error:
+            raise self._error
+        return self.poll()
+
+    def join(self) -> None:
+        """Wait for the thread to see `stopped`."""
+        self._taken.release()
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
+            self._thread.join(_JOIN_SECONDS)
+
+    def _run(self, items: Iterator[T]) -> None:
+        try:
+            for self._item in items:
+                self._ready.set()
+                self._taken.acquire()
+                if self._signals.stopped.is_set():
+                    return
+        except BaseException as error:
+            self._error = error
+            self._ready.set()

@@ -1,0 +1,149 @@
+"""How the ranks talk: numbered exchanges through the process group's key-value store.
+
+Unlike a collective, waiting on a store can be given up when the loop ends, starts no thread that
+a fork could trip over, and has no order to keep with the collectives of training.
+"""
+
+import io
+import pickle
+import time
+from collections.abc import Mapping
+from concurrent.futures import CancelledError
+from contextlib import suppress
+from typing import Any, TypeVar
+from zlib import crc32
+
+import torch.distributed as dist
+
+from omniloader._run.ranks import group_size
+from omniloader.streaming._background import Signals
+from omniloader.streaming._setup import Setup
+
+T = TypeVar("T")
+
+_SLICE = 4 << 20  # a TCPStore refuses values over 8 MiB
+
+
+class Alone:
+    """A rank that talks to no other."""
+
+    size, rank = 1, 0
+
+    def gather(self, note: T) -> list[T]:
+        return [note]
+
+    def swap(self, parcels: Mapping[int, T]) -> list[T]:
+        return list(parcels.values())
+
+    def leave(self, reason: str) -> None:
+        pass
+
+
+class Peers:
+    """One pass's line to the other ranks, which must all make the same calls in the same order."""
+
+    def __init__(
+        self, store: dist.Store, size: int, rank: int, signals: Signals, timeout: float
+    ) -> None:
+        self.size, self.rank = size, rank
+        self._store, self._signals, self._timeout = store, signals, timeout
+        self._number = 0
+
+    def gather(self, note: T) -> list[T]:
+        """Return every rank's note, in rank order."""
+        self._number += 1
+        self._store.append(self._key("notes"), pickle.dumps((self.rank, note)))  # type: ignore[arg-type]
+        self._count("written")
+        if not self._wait_for("written"):
+            raise RuntimeError(self._store.get("left").decode())
+        notes = self._notes()
+        self._count("read")
+        # Rank 0 clears up. That also keeps its process, which may host the store, until all read.
+        if self.rank == 0 and self._wait_for("read"):
+            for name in ("notes", "written", "written/all", "read", "read/all"):
+                self._store.delete_key(self._key(name))
+        return [notes[rank] for rank in range(self.size)]
+
+    def swap(self, parcels: Mapping[int, T]) -> list[T]:
+        """Send each parcel to the rank that is its key, and return those sent to this one."""
+        sent = {to: self._post(to, parcel) for to, parcel in parcels.items() if to != self.rank}
+        received = [self._fetch(keys[self.rank]) for keys in self.gather(sent) if self.rank in keys]
+        self.gather(None)  # no rank may finish, and take the store with it, before all have fetched
+        return [parcels[self.rank], *received] if self.rank in parcels else received
+
+    def leave(self, reason: str) -> None:
+        """Make the others raise, instead of wait, when they next need this rank."""
+        with suppress(RuntimeError):  # the store has gone with its host
+            self._store.compare_set("left", "", f"the stream ended on rank {self.rank}: {reason}")
+
+    def _key(self, name: str) -> str:
+        return f"{self._number}/{name}"
+
+    def _count(self, name: str) -> None:
+        if self._store.add(self._key(name), 1) == self.size:
+            self._store.set(self._key(f"{name}/all"), "")
+
+    def _wait_for(self, name: str) -> bool:
+        """Return True once all ranks are counted under `name`, or False if one has left."""
+        done = [self._key(f"{name}/all")]
+        began = needed = time.monotonic()
+        while not self._store.check(done):
+            if self._store.check(["left"]):
+                return self._store.check(done)
+            now = time.monotonic()
+            # The clock runs only while the loop waits: it may be busy with validation for hours.
+            needed = needed if self._signals.waiting.is_set() else now
+            if now - needed > self._timeout:
+                missing = sorted(set(range(self.size)) - set(self._notes()))
+                raise TimeoutError(
+                    f"rank {self.rank} waited {self._timeout:g} s for "
+                    f"{f'ranks {missing}' if missing else 'the other ranks'} in a round; every "
+                    "rank must iterate the loader, or with tail='uneven' each goes on alone"
+                )
+            if self._signals.stopped.wait(min(0.0005 + (now - began) / 10, 0.25)):
+                raise CancelledError
+        return True
+
+    def _notes(self) -> dict[int, Any]:
+        data = self._store.get(self._key("notes"))
+        file, notes = io.BytesIO(data), []
+        while file.tell() < len(data):
+            notes.append(pickle.load(file))
+        return dict(notes)
+
+    def _post(self, to: int, parcel: object) -> list[str]:
+        data = pickle.dumps(parcel)
+        starts = range(0, len(data), _SLICE)
+        keys = [self._key(f"parcel/{self.rank}/{to}/{start}") for start in starts]
+        for key, start in zip(keys, starts, strict=True):
+            self._store.set(key, data[start : start + _SLICE])  # type: ignore[arg-type]
+        return keys
+
+    def _fetch(self, keys: list[str]) -> Any:
+        data = b"".join(map(self._store.get, keys))
+        for key in keys:
+            self._store.delete_key(key)
+        return pickle.loads(data)
+
+
+def connect(setup: Setup, group: Any, signals: Signals, timeout: float | None) -> Alone | Peers:
+    """Return the line for this rank's next pass. It waits for nobody."""
+    size = setup.num_replicas
+    if size == 1 or setup.tail == "uneven":
+        return Alone()
+    members = dist.get_process_group_ranks(group or dist.group.WORLD) if group_size() else []
+    if len(members) != size:
+        if setup.mix:
+            return Alone()
+        has = f"the process group has {len(members)}" if members else "there is no process group"
+        raise RuntimeError(
+            f"tail={setup.tail!r} needs the {size} ranks to talk, but {has}; call "
+            "torch.distributed.init_process_group(), pass the data-parallel ranks as group=, "
+            "or use tail='uneven'"
+        )
+    shared = dist.distributed_c10d._get_default_store()
+    name = f"omniloader/{crc32(repr(members).encode()):08x}"
+    # Like collectives, passes are matched by their order: every rank's nth belongs together.
+    number = shared.add(f"{name}/passes/{dist.get_rank()}", 1)
+    store = dist.PrefixStore(f"{name}/{number}", shared)
+    return Peers(store, size, setup.rank, signals, timeout or shared.timeout.total_seconds())

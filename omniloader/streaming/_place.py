@@ -1,0 +1,105 @@
+"""Where a rank stands in a stream: a value that names samples, and holds none."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from omniloader._checks import Array
+from omniloader.streaming._dealing import Cursor, Part, Span
+from omniloader.streaming._fitting import Name, tokens_of
+from omniloader.streaming._setup import Setup
+
+COUNTS = ("samples", "tokens", "skipped")
+Counts: TypeAlias = Array  # a row of COUNTS for each source
+
+
+class Progress(NamedTuple):
+    """How far the reading has come."""
+
+    cursors: tuple[Cursor, ...]
+    owed: tuple[float, ...]  # by how much each source of a mix is behind its share
+    tokens: float  # read by all ranks, going by this one
+
+
+class Due(NamedTuple):
+    """A batch that this rank has read, with the step at which `rank` serves it."""
+
+    step: int
+    rank: int
+    names: tuple[Name, ...]
+
+
+class Place(NamedTuple):
+    """All that a rank needs to go on batch for batch. `docs/streams.md` describes each field."""
+
+    epoch: int
+    step: int
+    progress: Progress
+    counts: Counts
+    until: int = 0
+    last: bool = False
+    finished: bool = False
+    windows: int = 0
+    due: tuple[Due, ...] = ()
+    surplus: tuple[tuple[Name, ...], ...] = ()
+    waiting: tuple[Name, ...] = ()
+    left_out: int = 0
+
+    def held(self) -> Iterator[Name]:
+        """Yield all that this rank has read, and no rank has served."""
+        return chain(*(due.names for due in self.due), *self.surplus, self.waiting)
+
+    def at(self, step: int, counts: Counts) -> "Place":
+        """Return the place at a later step of the same round."""
+        due = tuple(due for due in self.due if due.step >= step)
+        place = self._replace(step=step, counts=counts, due=due)
+        if self.finished or not (self.last and step == self.until):
+            return place
+        counts = counts.copy()
+        for source, *_, length in place.held():
+            counts[source, COUNTS.index("skipped")] += tokens_of(length)
+        return place._replace(finished=True, counts=counts)
+
+
+def first_place(setup: Setup, epoch: int, counts: Counts | None = None) -> Place:
+    sources = range(len(setup.catalog.sources))
+    lap = epoch if setup.shuffle else 0
+    cursors = tuple(setup.dealer(source).begin(lap, setup.seat) for source in sources)
+    counts = np.zeros((len(sources), len(COUNTS))) if counts is None else counts
+    return Place(epoch, 0, Progress(cursors, (0,) * len(sources), 0), counts)
+
+
+def redealt(places: Sequence[Place], setup: Setup) -> Place:
+    """Return this rank's share of all that the ranks at `places` have not served."""
+    # Each rank's counts go to one rank, so that their sums over the ranks carry on.
+    counts = sum(
+        (place.counts for place in places[setup.rank :: setup.num_replicas]),
+        np.zeros_like(places[0].counts),
+    )
+    step = max(place.step for place in places)
+    if setup.presharded:
+        places = [places[setup.rank]]
+    held = [name for place in places for name in place.held()]
+    cursors = tuple(
+        setup.dealer(source).redeal(cursors, parts_of(held, source), setup.seat)
+        for source, cursors in enumerate(zip(*(p.progress.cursors for p in places), strict=True))
+    )
+    # What was held is read, and counted, again.
+    unread = sum(tokens_of(name[-1]) for name in held)
+    unread *= setup.num_replicas if setup.presharded else 1
+    tokens = max(0, sum(place.progress.tokens for place in places) / len(places) - unread)
+    progress = Progress(cursors, (0,) * len(cursors), tokens)
+    windows = max(place.windows for place in places)
+    return Place(places[0].epoch, step, progress, counts, until=step, windows=windows)
+
+
+def parts_of(names: Iterable[Name], source: int) -> list[Part]:
+    """Return a part for each shard that `names` have in `source`."""
+    spans: dict[int, list[Span]] = defaultdict(list)
+    for name in names:
+        if name[0] == source:
+            spans[name[1]].append(name[2:])
+    return [Part(shard, tuple(sorted(spans[shard])), None) for shard in sorted(spans)]

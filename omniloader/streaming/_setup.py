@@ -1,0 +1,74 @@
+"""All that decides a rank's batches, as one value."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from omniloader._core.limits import Limits
+from omniloader._core.policies import Policy
+from omniloader._core.seeding import epoch_seed
+from omniloader.streaming._dealing import Dealer
+from omniloader.streaming._fitting import Fitting
+from omniloader.streaming._reading import Catalog
+from omniloader.streaming.sources import Mix
+
+
+@dataclass(frozen=True)
+class Setup:
+    fitting: Fitting
+    mix: Mix | None
+    policy: Policy
+    window: int
+    shuffle: bool
+    seed: int
+    tail: str
+    presharded: bool
+    num_replicas: int = 1
+    rank: int = 0
+
+    @property
+    def catalog(self) -> Catalog:
+        return self.fitting.catalog
+
+    @property
+    def limits(self) -> Limits:
+        return self.fitting.limits
+
+    @property
+    def seat(self) -> int:
+        """This rank among those that the shards are dealt to."""
+        return 0 if self.presharded else self.rank
+
+    def dealer(self, source: int) -> Dealer:
+        shards = len(self.catalog.sources[source].shards)
+        ranks = 1 if self.presharded else self.num_replicas
+        return Dealer(source, shards, ranks, self.seed if self.shuffle else None)
+
+    def seed_for(self, epoch: int, purpose: str) -> int | None:
+        return epoch_seed(self.seed, epoch, purpose) if self.shuffle else None
+
+    def settings(self) -> dict[str, dict[str, Any]]:
+        """Describe the loader for a state, in three groups by how freely they may change."""
+        mix, sources = self.mix, self.catalog.sources
+        names = map(str, self.catalog.names)
+        return {
+            "data": {
+                "shards": [[name, each.digest] for name, each in zip(names, sources, strict=True)],
+                "endless": mix is not None,
+                "presharded": self.presharded,
+            },
+            "order": {"seed": self.seed, "shuffle": self.shuffle},
+            "batching": {
+                "policy": {"kind": type(self.policy).__name__, **self.limits.settings()},
+                "window": self.window,
+                "tail": self.tail,
+                "length": _described(self.fitting.length),
+                "group_by": _described(self.fitting.group_by),
+                "interleave": [each.interleave for each in sources],
+                "weights": mix and ("a function" if callable(mix.weights) else mix.shares(0)),
+                "by": mix and mix.by,
+            },
+        }
+
+
+def _described(key: Any) -> Any:
+    return "a function" if callable(key) else key

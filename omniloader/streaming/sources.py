@@ -1,0 +1,169 @@
+"""Where a stream's samples come from."""
+
+import dataclasses
+import json
+import math
+import os
+import reprlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from functools import cached_property, partial
+from numbers import Real
+from typing import Any, TypeAlias
+from zlib import crc32
+
+import numpy as np
+
+from omniloader._checks import one_of, whole_number
+
+__all__ = ["Mix", "Shards"]
+
+Weights: TypeAlias = Sequence[float] | Mapping[Any, float]
+
+
+class Shards:
+    """A data set that comes in shards, and the function that reads one.
+
+    Args:
+        shards: Whatever `read` understands: paths, URLs, row groups. Give the same list, in the
+            same order, on every rank and after every restart.
+        read: `read(shard)` yields a shard's samples, the same ones in the same order each time.
+        interleave: The number of shards that are open at once, and give a sample in turn.
+        seek: Call `read(shard, start)`, which must leave out the first `start` samples. Without
+            it, resuming reads an open shard from its beginning.
+
+    Examples:
+        >>> from omniloader import Buckets, StreamLoader
+        >>> shards = Shards(["a b", "c d"], str.split)
+        >>> list(StreamLoader(shards, Buckets(2), len, shuffle=False))
+        [['a', 'c'], ['b', 'd']]
+    """
+
+    def __init__(
+        self,
+        shards: Iterable[Any],
+        read: Callable[..., Iterable[Any]],
+        *,
+        interleave: int = 4,
+        seek: bool = False,
+    ) -> None:
+        if isinstance(shards, str | bytes | Set) or not isinstance(shards, Iterable):
+            raise TypeError(
+                "shards must be a list in a fixed order, such as sorted(folder.glob('*.jsonl')), "
+                f"got {reprlib.repr(shards)}"
+            )
+        self.shards = tuple(shards)
+        if not self.shards:
+            raise ValueError("shards is empty; if it comes from a pattern, that matched no file")
+        if not callable(read):
+            raise TypeError(f"read must be a function of a shard, got {reprlib.repr(read)}")
+        self.read, self.seek = read, bool(seek)
+        self.interleave = whole_number("interleave", interleave)
+
+    @cached_property
+    def digest(self) -> str:
+        """The number of shards and a checksum of their names, by which a state knows them."""
+        names = json.dumps(self.shards, default=_lasting_name, skipkeys=True)
+        return f"{len(self.shards)} shards, checksum {crc32(names.encode()):08x}"
+
+
+class Mix:
+    """Several sources read in fixed shares, without end.
+
+    A source that has been read to its end starts again, with its shards in a new order.
+
+    Args:
+        sources: A list or dict of sources, each as `StreamLoader` takes them.
+        weights: Each source's share, as a list or dict. For a schedule, a function that returns
+            them from the number of tokens that all ranks have read so far.
+        by: Whether the shares are of `"tokens"` or of `"samples"`.
+
+    Examples:
+        >>> from omniloader import Buckets, StreamLoader
+        >>> mix = Mix({"short": ["a"], "long": ["bbb"]}, {"short": 1, "long": 1})
+        >>> sorted(next(iter(StreamLoader(mix, Buckets(4), len, window=4))))
+        ['a', 'a', 'a', 'bbb']
+    """
+
+    def __init__(
+        self,
+        sources: Sequence[Any] | Mapping[Any, Any],
+        weights: Weights | Callable[[float], Weights],
+        *,
+        by: str = "tokens",
+    ) -> None:
+        if not isinstance(sources, list | tuple | Mapping):
+            raise TypeError(f"sources must be a list or a dict, got {reprlib.repr(sources)}")
+        self.sources = dict(sources if isinstance(sources, Mapping) else enumerate(sources))
+        if not self.sources:
+            raise ValueError("sources is empty; give at least one")
+        for source in self.sources.values():
+            _check_source(source)
+        self.weights, self.by = weights, one_of("by", by, ("tokens", "samples"))
+        self.shares(0)
+
+    def shares(self, tokens: float) -> list[float]:
+        """Return the sources' shares, which sum to 1, after `tokens` tokens."""
+        weights: Any = self.weights(tokens) if callable(self.weights) else self.weights
+        if isinstance(weights, Mapping):
+            if weights.keys() != self.sources.keys():
+                raise ValueError(
+                    f"weights names {list(weights)}, but the sources are {list(self.sources)}"
+                )
+            weights = [weights[name] for name in self.sources]
+        values = weights.tolist() if hasattr(weights, "tolist") else weights
+        if not isinstance(values, Sequence) or len(values) != len(self.sources):
+            raise ValueError(
+                f"weights must have an entry for each of the {len(self.sources)} sources, "
+                f"got {weights!r}"
+            )
+        is_sound = all(isinstance(value, Real) and not value < 0 for value in values)
+        if not (is_sound and 0 < (total := sum(values)) < math.inf):
+            raise ValueError(f"weights must be finite, not negative and not all 0, got {values}")
+        return [float(value / total) for value in values]
+
+
+def as_shards(source: Any, presharded: bool) -> Shards:
+    """Return any source but a `Mix` as shards."""
+    _check_source(source)
+    if isinstance(source, Shards):
+        return source
+    is_hugging_face_stream = hasattr(source, "num_shards") and hasattr(source, "shard")
+    # `shard` would apply a split by node once more within each shard, so that one is read whole.
+    if is_hugging_face_stream and not presharded:
+        return Shards(range(source.num_shards), partial(_read_one_of, source))
+    return Shards([type(source).__name__], partial(_read_whole, source), interleave=1)
+
+
+def _check_source(source: Any) -> None:
+    if isinstance(source, Mix):
+        raise TypeError("a Mix cannot hold a Mix; list all sources in one, with their final shares")
+    if isinstance(source, Iterator):
+        raise TypeError(
+            f"source is a one-shot iterator ({type(source).__name__}), but epochs and resuming "
+            "read it again; pass the function that makes it, as Shards([argument], function)"
+        )
+    can_be_read = isinstance(source, Shards | Iterable) or hasattr(source, "__getitem__")
+    if not can_be_read or isinstance(source, str | bytes | Mapping | Set):
+        raise TypeError(
+            "source must be Shards, a Mix, or an iterable of samples in a fixed order, "
+            f"got {reprlib.repr(source)}"
+        )
+
+
+def _read_one_of(dataset: Any, index: int) -> Iterable[Any]:
+    return dataset.shard(dataset.num_shards, index)
+
+
+def _read_whole(iterable: Iterable[Any], _: str) -> Iterable[Any]:
+    return iterable
+
+
+def _lasting_name(shard: Any) -> Any:
+    """Describe what JSON cannot. Any other object's repr may hold its address, so is not used."""
+    if isinstance(shard, os.PathLike):
+        return os.fsdecode(shard)
+    if isinstance(shard, np.ndarray | np.generic):
+        return shard.tolist()
+    if dataclasses.is_dataclass(shard):
+        return [getattr(shard, field.name) for field in dataclasses.fields(shard)]
+    return repr(shard) if isinstance(shard, bytes | range | slice) else type(shard).__name__
