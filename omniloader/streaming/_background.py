@@ -26,7 +26,7 @@ class Background(Generic[T]):
         self._item: T | None = None
         self._error: BaseException | None = None
         self._ready, self._taken = threading.Event(), threading.Semaphore(0)
-        self._thread = threading.Thread(target=self._run, args=(items,), daemon=True)
+        self._thread = threading.Thread(None, self._run, "omniloader", (items,), daemon=True)
 
     def start(self) -> None:
         self._thread.start()

@@ -58,18 +58,26 @@ class Fitting:
     group_by: Key | None
 
     def entries(self, source: int, shard: int, chunk: Chunk) -> list[Entry]:
-        room = self.limits.room(as_array([span[3] for span, _ in chunk]))
+        lengths = as_array([span[3] for span, _ in chunk])
         entries: list[Entry] = []
-        for (span, sample), too_long in zip(chunk, self.limits.too_long(room).tolist(), strict=True):
+        for (span, sample), too_long in zip(chunk, self._too_long(lengths).tolist(), strict=True):
             key = None if self.group_by is None else self._key(source, shard, span[0], sample)
             piece = Piece(source, shard, *span, key, sample)
             is_whole = not too_long and span[1] == span[3]
             entries.append((span, (piece,) if is_whole else self._pieces(piece, too_long)))
         return entries
 
+    @property
+    def cuts(self) -> bool:
+        return self.limits.oversize in ("split", "truncate")
+
     @cached_property
-    def _longest(self) -> int:
+    def longest(self) -> int:
         return self.limits.longest_piece()
+
+    def _too_long(self, lengths: Array) -> Array:
+        # A regime may crop, or have no tier for, a length that is within the limits.
+        return lengths > self.longest if self.cuts else self.limits.too_long(self.limits.room(lengths))
 
     def _key(self, source: int, shard: int, position: int, sample: Any) -> Hashable:
         assert self.group_by is not None
@@ -91,13 +99,13 @@ class Fitting:
                 f"{self._where(piece)} has length {piece.length}, which does not fit in a batch; "
                 "raise the limit, or set the policy's oversize to 'split', 'truncate' or 'skip'"
             )
-        if not too_long or oversize not in ("split", "truncate"):
+        if not too_long or not self.cuts:
             return [self._cut(piece, piece.start, piece.length)]
         if not isinstance(piece.length, int):
             raise ValueError(f"{self._where(piece)} has length {piece.length}, which cannot be cut")
         stop = piece.start + piece.length
-        starts = range(piece.start, stop, self._longest) if oversize == "split" else [piece.start]
-        return [self._cut(piece, start, min(self._longest, stop - start)) for start in starts]
+        starts = range(piece.start, stop, self.longest) if oversize == "split" else [piece.start]
+        return [self._cut(piece, start, min(self.longest, stop - start)) for start in starts]
 
     def _cut(self, piece: Piece, start: int, length: Length) -> Piece:
         if length == piece.whole:

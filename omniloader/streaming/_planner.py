@@ -124,9 +124,7 @@ class Planner:
         self._place = place._replace(progress=self._intake.progress(), windows=place.windows + 1)
         name = f"window {place.windows} of rank {setup.rank}"
         fresh = shuffled(fresh, setup.seed_for(place.epoch, f"samples of {name}"))
-        batches, self._waiting = cut_window(
-            self._waiting, fresh, setup.policy, setup.limits, self._is_dry
-        )
+        batches, self._waiting = cut_window(self._waiting, fresh, setup.policy, self._is_dry)
         self._ready += shuffled(batches, setup.seed_for(place.epoch, f"batches of {name}"))
 
     def _allotted(self, verdict: Verdict) -> dict[int, list[Batch]]:

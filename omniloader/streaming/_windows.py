@@ -11,7 +11,7 @@ from omniloader._checks import Array
 from omniloader._core.cutting import cut_samples
 from omniloader._core.limits import Limits
 from omniloader._core.plan import offsets_of
-from omniloader._core.policies import Buckets, Policy
+from omniloader._core.policies import Buckets, Policy, limits_of
 from omniloader._core.seeding import permutation
 from omniloader._core.splitting import split_costliest
 from omniloader.streaming._fitting import Batch, Piece, as_array
@@ -25,7 +25,7 @@ def shuffled(items: Sequence[T], seed: int | None) -> list[T]:
 
 
 def cut_window(
-    waited: list[Piece], fresh: list[Piece], policy: Policy, limits: Limits, is_last: bool
+    waited: list[Piece], fresh: list[Piece], policy: Policy, is_last: bool
 ) -> tuple[list[Batch], list[Piece]]:
     """Return a window's batches, and the pieces that wait for the next or, after the last, drop.
 
@@ -43,6 +43,7 @@ def cut_window(
     batches = _batches(pool, order, offsets)
     if is_last or not batches:
         return batches, []
+    limits = limits_of(policy)
     fullness = limits.fullness(limits.room(lengths[order]), offsets)
     least_full = {batches[i][0].key: i for i in np.argsort(-fullness, kind="stable").tolist()}
     is_fresh = np.minimum.reduceat(order, offsets[:-1]) >= len(waited)
@@ -72,6 +73,8 @@ def _cut(pool: list[Piece], policy: Policy) -> tuple[Array, Array, Array]:
     lengths = as_array([piece.length for piece in pool])
     if not pool:
         return lengths, np.arange(0), np.arange(1)
+    limits = limits_of(policy)
+    limits.pricing.check(limits.room(lengths))
     codes: dict[object, int] = {}
     keys = [codes.setdefault(piece.key, len(codes)) for piece in pool]
     group_by = np.array(keys) if len(codes) > 1 else None

@@ -259,11 +259,13 @@ def _check_arguments(setup: Setup, **functions: Any) -> None:
     for name, function in functions.items():
         if function is not None and not callable(function):
             raise TypeError(f"{name} must be a function, got {function!r}")
-    if oversize in ("split", "truncate") and callable(length):
+    if setup.fitting.cuts and callable(length):
         raise ValueError(
             f"oversize={oversize!r} needs length to be the key of the sequence to cut, "
             "such as 'input_ids', not a function"
         )
+    if setup.fitting.cuts and not setup.fitting.longest:
+        raise ValueError(f"not even one token fits in {setup.policy!r}; raise its limit")
     if isinstance(setup.policy, Buckets) and setup.window < setup.policy.batch_size:
         raise ValueError(
             f"window={setup.window} cannot fill a batch of {setup.policy.batch_size}; "

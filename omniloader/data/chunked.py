@@ -1,0 +1,89 @@
+"""Long samples presented as pieces."""
+
+import operator
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from torch.utils.data import Dataset
+from typing_extensions import override
+
+from omniloader._checks import as_lengths, whole_number
+from omniloader._core.plan import offsets_of
+from omniloader._pieces import cut_piece
+
+__all__ = ["ChunkedDataset"]
+
+
+class ChunkedDataset(Dataset[Any]):
+    """A dataset whose samples are cut into pieces of at most `max_length`, losing no token.
+
+    Every value whose first axis has the sample's length is cut, and `position_ids` start again.
+    Other values go into every piece. A `StreamLoader` cuts samples in the same way.
+
+    Args:
+        dataset: Anything with `len` and integer indexing.
+        lengths: The length of each of its samples.
+        max_length: The length of every piece but a sample's last.
+        overlap: The number of tokens at the end of a piece that also begin the next.
+        truncate: Keep only each sample's first piece.
+
+    Attributes:
+        lengths: The length of each piece, to give to a batch sampler.
+
+    Examples:
+        >>> pieces = ChunkedDataset([{"ids": [1, 2, 3, 4, 5]}, {"ids": [6]}], [5, 1], 3)
+        >>> [piece["ids"] for piece in pieces], pieces.lengths.tolist()
+        ([[1, 2, 3], [4, 5], [6]], [3, 2, 1])
+        >>> pieces.locate(1)
+        (0, 3)
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        lengths: ArrayLike,
+        max_length: int,
+        *,
+        overlap: int = 0,
+        truncate: bool = False,
+    ) -> None:
+        whole = as_lengths(lengths)
+        if whole.ndim != 1 or (whole % 1).any():
+            raise ValueError("lengths must be one whole number for each sample: its token count")
+        if len(whole) != len(dataset):
+            raise ValueError(f"got {len(whole)} lengths for {len(dataset)} samples")
+        max_length = whole_number("max_length", max_length)
+        overlap = whole_number("overlap", overlap, 0)
+        if overlap >= max_length:
+            raise ValueError(f"overlap must be below max_length={max_length}, got {overlap}")
+        if overlap and truncate:
+            raise ValueError("overlap would have no effect: truncate=True keeps one piece a sample")
+        self.dataset = dataset
+        self._whole, self._stride = whole.astype(np.int64), max_length - overlap
+        excess = np.maximum(self._whole - max_length, 0)
+        more = np.zeros_like(excess) if truncate else -(-excess // self._stride)
+        self._firsts = offsets_of(1 + more)
+        self.lengths = np.full(self._firsts[-1], max_length)
+        last = np.minimum(self._whole - more * self._stride, max_length)
+        self.lengths[self._firsts[1:] - 1] = last
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def locate(self, index: int) -> tuple[int, int]:
+        """Return the index of the sample that a piece is from, and the token at which it starts."""
+        if not -len(self) <= operator.index(index) < len(self):
+            raise IndexError(f"index {index} is out of range for {len(self)} pieces")
+        index = operator.index(index) % len(self)
+        sample = int(np.searchsorted(self._firsts, index, side="right")) - 1
+        return sample, (index - int(self._firsts[sample])) * self._stride
+
+    @override
+    def __getitem__(self, index: int) -> Any:
+        at, start = self.locate(index)
+        sample, whole, length = self.dataset[at], int(self._whole[at]), int(self.lengths[index])
+        try:
+            return sample if length == whole else cut_piece(sample, whole, start, start + length)
+        except ValueError as error:
+            raise ValueError(f"at index {at}, {error}; measure the lengths again") from None

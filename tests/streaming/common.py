@@ -1,0 +1,69 @@
+"""Small streams whose every token says where it is from."""
+
+import json
+import multiprocessing
+import threading
+
+import numpy as np
+
+from omniloader import Buckets, Budget, Mix, Packs, Shards, StreamLoader
+from tests.helpers import flat
+
+POLICIES = {
+    "buckets": Buckets(3),
+    "budget": Budget(40),
+    "packs": Packs(24),
+    "split": Packs(8, oversize="split"),
+}
+
+
+def read(shard, start=0):
+    """A shard is a number below 100 and a size. Its samples have 1 to 20 tokens."""
+    number, size = shard
+    lengths = np.random.RandomState(number).randint(1, 21, size).tolist()
+    for position in range(start, size):
+        name = number * 10_000 + position
+        tokens = list(range(name * 100, name * 100 + lengths[position]))
+        yield {"id": name, "ids": tokens, "kind": name % 3}
+
+
+def shards(*sizes, first=0, read=read, **options):
+    return Shards(list(enumerate(sizes, first)), read, **options)
+
+
+def mix(weights=(2, 1), **options):
+    return Mix({"a": shards(9, 4, 0, 6, 3), "b": shards(11, first=10)}, weights, **options)
+
+
+def stream(source, policy="budget", **options):
+    policy = POLICIES[policy] if isinstance(policy, str) else policy
+    return StreamLoader(source, policy, "ids", **{"window": 12} | options)
+
+
+def tokens(batches):
+    return sorted(flat(sample["ids"] for sample in flat(batches)))
+
+
+def all_tokens(source):
+    return tokens(map(read, source.shards))
+
+
+def ids(batches):
+    return [[sample["id"] for sample in batch] for batch in batches]
+
+
+def with_states(loader):
+    """Yield each batch with the state after it, as it comes back from a JSON file."""
+    for batch in loader:
+        yield batch, json.loads(json.dumps(loader.state_dict()))
+
+
+def resumed(loader, state):
+    loader.load_state_dict(state)
+    return loader
+
+
+def is_quiet():
+    """Whether no loader has left a process or its planning thread behind."""
+    threads = [thread for thread in threading.enumerate() if thread.name == "omniloader"]
+    return not threads and not multiprocessing.active_children()

@@ -1,0 +1,258 @@
+"""What one rank serves."""
+
+import threading
+import weakref
+from collections import Counter
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from omniloader import (
+    Buckets,
+    Budget,
+    FixedLength,
+    NativeLength,
+    PackedCollator,
+    Packs,
+    Policy,
+    Shards,
+    StreamLoader,
+    TieredLength,
+)
+from tests.helpers import flat
+from tests.streaming.common import POLICIES, all_tokens, ids, mix, read, shards, stream, tokens
+
+sizes = st.lists(st.integers(0, 25), min_size=1, max_size=6).filter(any)
+
+
+class Pairs(Policy):
+    def cut(self, lengths):
+        return np.argsort(lengths, kind="stable"), [*range(0, len(lengths), 2), len(lengths)]
+
+
+@given(
+    sizes,
+    st.sampled_from([*POLICIES.values(), Pairs()]),
+    st.integers(3, 40),
+    st.integers(1, 4),
+    st.booleans(),
+    st.sampled_from([None, "kind"]),
+)
+def test_every_token_comes_once(sizes, policy, window, interleave, shuffle, group_by):
+    source = shards(*sizes, interleave=interleave)
+    loader = stream(source, policy, window=window, shuffle=shuffle, group_by=group_by)
+    batches = list(loader)
+    assert tokens(batches) == all_tokens(source)
+    assert loader.counts == {0: {"samples": sum(sizes), "tokens": len(tokens(batches)), "skipped": 0}}
+    for batch in batches:
+        lengths = [len(sample["ids"]) for sample in batch]
+        size = sum(lengths) if policy.packed else max(lengths) * len(batch)
+        assert size <= getattr(policy, "max_tokens", 60)
+        assert not group_by or len({sample["kind"] for sample in batch}) == 1
+
+
+def test_the_order_is_pinned():
+    assert ids(stream(shards(5, 3, 4), window=6, seed=7)) == "PIN"
+
+
+def test_each_pass_is_the_next_epoch_and_seeds_do_not_overlap():
+    loader = stream(shards(20, 20, 20))
+    first, second = list(loader), list(loader)
+    assert loader.epoch == 2
+    assert sorted(ids(first)) != sorted(ids(second))
+    assert second != list(stream(shards(20, 20, 20), seed=1))
+    loader.set_epoch(0)
+    assert (list(loader), list(loader)) == (first, second)
+    assert loader.counts[0]["samples"] == 4 * 60
+
+
+def test_asking_for_the_running_epoch_changes_nothing():
+    loader = stream(shards(30))
+    batches = iter(loader)
+    first = next(batches)
+    loader.set_epoch(0)
+    assert loader.epoch == 0
+    assert [first, *batches] == list(stream(shards(30)))
+    assert loader.epoch == 1
+
+
+def test_no_global_generator_is_touched():
+    before = torch.get_rng_state(), np.random.get_state()[1].copy()
+    list(stream(shards(30, 30)))
+    assert before[0].equal(torch.get_rng_state())
+    assert (before[1] == np.random.get_state()[1]).all()
+
+
+def test_without_shuffling_shards_give_a_sample_in_turn():
+    source = Shards(["abc", "d", "", "ef"], list, interleave=2)
+    loader = StreamLoader(source, Buckets(1), len, shuffle=False, window=2)
+    assert ["".join(flat(loader)) for _ in range(2)] == ["adbecf"] * 2
+
+
+def test_batch_order_does_not_follow_length():
+    batches = StreamLoader(range(1, 4001), Buckets(4), lambda n: n)
+    means = [np.mean(batch) for batch in batches]
+    assert abs(np.corrcoef(means[:-1], means[1:])[0, 1]) < 0.15
+
+
+@pytest.mark.parametrize("remainder", ["single", "spread"])
+def test_buckets_are_short_only_at_the_epochs_end(remainder):
+    sizes = [len(batch) for batch in stream(shards(203), Buckets(8, remainder=remainder), window=20)]
+    assert sizes[:-3] == [8] * 23
+    assert sum(sizes) == 203
+
+
+def test_drop_last_drops_once_an_epoch_and_not_always_the_longest():
+    loader = StreamLoader(range(1, 104), Buckets(10, drop_last=True), lambda n: n, window=27)
+    first = list(loader)
+    assert [len(batch) for batch in first] == [10] * 10
+    assert loader.counts[0]["skipped"] == sum(range(104)) - sum(flat(first))
+    assert {n for _ in range(20) for n in flat(loader)} == set(range(1, 104))
+
+
+def test_the_least_full_batch_waits_for_company():
+    assert [len(batch) for batch in StreamLoader([5] * 40, Budget(20), int, window=10)] == [4] * 10
+
+
+@pytest.mark.parametrize("policy", [Buckets(4), Budget(4), Packs(4)])
+def test_a_rare_key_waits_for_one_window_only(policy):
+    loader = StreamLoader(range(200), policy, lambda _: 1, window=20, group_by=lambda n: n == 3)
+    assert 16 <= flat(loader).index(3) < 40
+
+
+def test_keys_that_are_tensors_group_by_value():
+    data = [{"ids": [1], "source": torch.tensor(i % 2)} for i in range(9)]
+    batches = list(stream(data, Buckets(2), group_by="source"))
+    assert len(batches) == 5
+    assert all(batch[0]["source"] == batch[-1]["source"] for batch in batches)
+
+
+@pytest.mark.parametrize(
+    ("oversize", "pieces", "counts"),
+    [
+        ("split", [[0, 1, 2, 3], [4, 5, 6], [9, 9]], (2, 9, 0)),
+        ("truncate", [[0, 1, 2, 3], [9, 9]], (2, 6, 3)),
+        ("skip", [[9, 9]], (1, 2, 7)),
+        ("alone", [[0, 1, 2, 3, 4, 5, 6], [9, 9]], (2, 9, 0)),
+    ],
+)
+def test_a_long_sample_is_never_cut_silently(oversize, pieces, counts):
+    loader = stream([{"ids": list(range(7))}, {"ids": [9, 9]}], Packs(4, oversize=oversize))
+    assert sorted(sample["ids"] for sample in flat(loader)) == pieces
+    assert tuple(loader.counts[0].values()) == counts
+
+
+@pytest.mark.parametrize(
+    ("options", "longest"),
+    [
+        ({"regime": NativeLength(4)}, 8),
+        ({"regime": TieredLength([2, 6])}, 6),
+        ({"regime": FixedLength(5)}, 5),
+        ({"cost": np.square, "max_cost": 50}, 7),
+    ],
+)
+def test_pieces_fit_after_rounding_and_under_a_cost(options, longest):
+    batches = list(stream(shards(30), Budget(10, oversize="split", **options)))
+    assert max(len(sample["ids"]) for sample in flat(batches)) == longest
+    assert tokens(batches) == all_tokens(shards(30))
+
+
+def test_text_is_cut_where_it_is_the_length():
+    data = [{"text": "abcde", "tags": [1, 2, 3, 4, 5], "name": "doc-1"}]
+    pieces = flat(StreamLoader(data, Packs(3, oversize="split"), "text", shuffle=False))
+    assert {"text": "de", "tags": [4, 5], "name": "doc-1"} in pieces
+
+
+def test_max_cost_holds_for_several_fields():
+    data = np.random.RandomState(0).randint(1, 30, (300, 2)).tolist()
+    policy = Budget(cost=lambda n: n[:, 0] * n[:, 1], max_cost=2000)
+    loader = StreamLoader(data, policy, tuple, window=70)
+    batches = list(loader)
+    assert sorted(flat(batches)) == sorted(data)
+    assert max(len(batch) * np.max(batch, axis=0).prod() for batch in batches) <= 2000
+    assert loader.counts[0]["tokens"] == np.sum(data)
+
+
+def test_lengths_may_be_seconds():
+    data = [{"seconds": np.float32(n / 4)} for n in range(1, 40)]
+    loader = StreamLoader(data, Budget(10.5), "seconds", window=9)
+    assert all(len(b) * max(each["seconds"] for each in b) <= 10.5 for b in loader)
+    assert loader.counts[0] == {"samples": 39, "tokens": 195, "skipped": 0}
+
+
+def test_load_and_collate_make_the_batch():
+    loader = stream(
+        [{"ids": [1, 2, 3, 4, 5]}],
+        Packs(3, oversize="split"),
+        load=lambda sample: {"input_ids": [10 * token for token in sample["ids"]]},
+        collate_fn=PackedCollator(),
+    )
+    assert sorted(batch["input_ids"].tolist() for batch in loader) == [[[10, 20, 30]], [[40, 50]]]
+
+
+def test_the_next_window_is_read_while_this_one_is_served():
+    reached = threading.Event()
+
+    def count(_):
+        for n in range(1000):
+            if n == 199:
+                reached.set()
+            yield n
+
+    batches = iter(StreamLoader(Shards([0], count), Buckets(10), lambda _: 1, window=100))
+    next(batches)
+    assert reached.wait(30)
+
+
+def test_about_two_windows_are_held():
+    class Sample:
+        pass
+
+    alive = weakref.WeakSet()
+
+    def make(_):
+        for _ in range(1000):
+            alive.add(sample := Sample())
+            yield sample
+
+    loader = StreamLoader(Shards(range(4), make), Buckets(8), lambda _: 1, window=200)
+    assert 200 <= max(len(alive) for _ in loader) <= 460
+
+
+def test_ranks_without_a_group_share_out_the_shards():
+    for sizes in [(9, 0, 30, 4, 7), (25, 6), (40,)]:
+        opened = Counter()
+
+        def counting(shard, opened=opened):
+            opened[shard] += 1
+            return read(shard)
+
+        source = shards(*sizes, read=counting)
+        ranks = [stream(source, num_replicas=3, rank=rank, tail="uneven") for rank in range(3)]
+        assert tokens(flat(ranks)) == all_tokens(source)
+        assert opened.total() == max(len(sizes), 3)
+
+
+def test_a_presharded_source_is_not_split_again():
+    loader = stream(shards(9, 9), num_replicas=2, rank=1, tail="uneven", presharded=True)
+    assert tokens(loader) == all_tokens(shards(9, 9))
+
+
+def test_ranks_without_a_group_serve_like_costs_together():
+    ranks = [stream(mix(), "buckets", window=300, num_replicas=2, rank=rank) for rank in (0, 1)]
+    costs = [[max(len(each["ids"]) for each in b) for b in islice(rank, 300)] for rank in ranks]
+    assert np.corrcoef(costs)[0, 1] > 0.9
+
+
+def test_replace_gives_the_same_loader_on_other_ranks():
+    loader = stream(shards(20, 20), tail="uneven", collate_fn=tuple)
+    loader.set_epoch(3)
+    direct = stream(shards(20, 20), tail="uneven", collate_fn=tuple, num_replicas=2, rank=1)
+    direct.set_epoch(3)
+    assert list(loader.replace(num_replicas=2, rank=1)) == list(direct)
+    assert loader.arguments["collate_fn"] is tuple
+    assert (loader.endless, stream(mix()).endless) == (False, True)
