@@ -44,7 +44,9 @@ class Dealer:
     def order(self, lap: int) -> Sequence[int]:
         if self.seed is None or self.shards == 1:
             return range(self.shards)
-        return permutation(self.shards, epoch_seed(self.seed, lap, f"shards {self.source}")).tolist()
+        return permutation(
+            self.shards, epoch_seed(self.seed, lap, f"shards {self.source}")
+        ).tolist()
 
     def begin(self, lap: int, rank: int) -> Cursor:
         # Ranks move on by one seat a lap, so that none always gets the larger share.

@@ -45,7 +45,10 @@ def as_array(lengths: Sequence[Length]) -> Array:
     try:
         return np.array(lengths)
     except ValueError:
-        raise ValueError("length must give the same number of fields for every sample") from None
+        raise ValueError(
+            "length must give as many numbers for every sample, one for each field; "
+            "to measure a sequence, return its len()"
+        ) from None
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,9 @@ class Fitting:
 
     def _too_long(self, lengths: Array) -> Array:
         # A regime may crop, or have no tier for, a length that is within the limits.
-        return lengths > self.longest if self.cuts else self.limits.too_long(self.limits.room(lengths))
+        return (
+            lengths > self.longest if self.cuts else self.limits.too_long(self.limits.room(lengths))
+        )
 
     def _key(self, source: int, shard: int, position: int, sample: Any) -> Hashable:
         assert self.group_by is not None

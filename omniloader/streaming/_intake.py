@@ -7,7 +7,7 @@ from itertools import chain
 from threading import Event
 
 from omniloader.streaming._dealing import Part
-from omniloader.streaming._fitting import Entry, Name, Piece, names_of, tokens_of
+from omniloader.streaming._fitting import Entry, Fitting, Name, Piece, names_of, tokens_of
 from omniloader.streaming._interleaving import Interleaver
 from omniloader.streaming._place import Progress, parts_of
 from omniloader.streaming._readers import Readers
@@ -20,14 +20,13 @@ class Intake:
     """This rank's samples, in an order that depends on `progress` alone."""
 
     def __init__(self, setup: Setup, progress: Progress, readers: Readers, stopped: Event) -> None:
-        self._setup, self._readers, self._stopped = setup, readers, stopped
-        self._owed, self._tokens = list(progress.owed), progress.tokens
-        self._sources = [
-            Interleaver(setup.dealer(i), cursor, shards.interleave, partial(self._open, i))
-            for i, (shards, cursor) in enumerate(
-                zip(setup.catalog.sources, progress.cursors, strict=True)
+        self._setup, self._owed, self._tokens = setup, list(progress.owed), progress.tokens
+        self._sources: list[Interleaver] = []
+        for i, shards in enumerate(setup.catalog.sources):
+            opener = partial(_open, setup.fitting, readers, stopped, i)
+            self._sources.append(
+                Interleaver(setup.dealer(i), progress.cursors[i], shards.interleave, opener)
             )
-        ]
         self._fruitful_laps = [cursor.lap for cursor in progress.cursors]
 
     def progress(self) -> Progress:
@@ -63,14 +62,6 @@ class Intake:
             )
         return found
 
-    def _open(self, source: int, part: Part) -> Iterator[Entry]:
-        def fit(chunk: Chunk) -> list[Entry]:
-            if self._stopped.is_set():
-                raise CancelledError
-            return self._setup.fitting.entries(source, part.shard, chunk)
-
-        return chain.from_iterable(map(fit, self._readers.open(source, part)))
-
     def _single(self) -> Iterator[tuple[int, Entry]]:
         while entry := self._sources[0].take():
             yield 0, entry
@@ -105,6 +96,17 @@ class Intake:
                 )
             interleaver.move_to(dealer.begin(interleaver.lap + 1, self._setup.seat))
         return entry
+
+
+def _open(
+    fitting: Fitting, readers: Readers, stopped: Event, source: int, part: Part
+) -> Iterator[Entry]:
+    def fit(chunk: Chunk) -> list[Entry]:
+        if stopped.is_set():
+            raise CancelledError
+        return fitting.entries(source, part.shard, chunk)
+
+    return chain.from_iterable(map(fit, readers.open(source, part)))
 
 
 def _tokens_in(pieces: Iterable[Piece]) -> float:

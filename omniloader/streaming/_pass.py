@@ -81,7 +81,9 @@ class Pass:
         chunk_size = max(1, min(256, setup.window // (8 * self._open_at_once)))
         self._readers = Readers(Reading(setup.catalog, setup.fitting.length, chunk_size))
         intake = Intake(setup, start.progress, self._readers, self._signals.stopped)
-        self._rounds = Background(Planner(setup, start, intake, self._peers).rounds(), self._signals)
+        self._rounds = Background(
+            Planner(setup, start, intake, self._peers).rounds(), self._signals
+        )
         self._unsent: deque[Batch] = deque()
 
     @property
@@ -103,7 +105,7 @@ class Pass:
             if history.step == history.horizon:
                 break
             batch = self._workers.get()
-            if not setup.mix and self._needs_round(history.step + 1):
+            if setup.may_end_unseen and self._needs_round(history.step + 1):
                 # A state saved after this batch must know whether the epoch is over.
                 self._rounds.wait()
                 self._add(self._rounds.poll())

@@ -10,7 +10,7 @@ import time
 from collections.abc import Mapping
 from concurrent.futures import CancelledError
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 from zlib import crc32
 
 import torch.distributed as dist
@@ -27,13 +27,11 @@ _SLICE = 4 << 20  # a TCPStore refuses values over 8 MiB
 class Alone:
     """A rank that talks to no other."""
 
-    size, rank = 1, 0
-
     def gather(self, note: T) -> list[T]:
         return [note]
 
-    def swap(self, parcels: Mapping[int, T]) -> list[T]:
-        return list(parcels.values())
+    def swap(self, parcels: Mapping[int, T]) -> dict[int, T]:
+        return dict(parcels)
 
     def leave(self, reason: str) -> None:
         pass
@@ -43,44 +41,45 @@ class Peers:
     """One pass's line to the other ranks, which must all make the same calls in the same order."""
 
     def __init__(
-        self, store: dist.Store, size: int, rank: int, signals: Signals, timeout: float
+        self, store: "dist.Store", size: int, rank: int, signals: Signals, timeout: float
     ) -> None:
-        self.size, self.rank = size, rank
-        self._store, self._signals, self._timeout = store, signals, timeout
+        self._store, self._size, self._rank = store, size, rank
+        self._signals, self._timeout = signals, timeout
         self._number = 0
 
     def gather(self, note: T) -> list[T]:
         """Return every rank's note, in rank order."""
         self._number += 1
-        self._store.append(self._key("notes"), pickle.dumps((self.rank, note)))  # type: ignore[arg-type]
+        self._store.append(self._key("notes"), pickle.dumps((self._rank, note)))  # type: ignore[arg-type]
         self._count("written")
         if not self._wait_for("written"):
             raise RuntimeError(self._store.get("left").decode())
         notes = self._notes()
         self._count("read")
         # Rank 0 clears up. That also keeps its process, which may host the store, until all read.
-        if self.rank == 0 and self._wait_for("read"):
+        if self._rank == 0 and self._wait_for("read"):
             for name in ("notes", "written", "written/all", "read", "read/all"):
                 self._store.delete_key(self._key(name))
-        return [notes[rank] for rank in range(self.size)]
+        return [notes[rank] for rank in range(self._size)]
 
-    def swap(self, parcels: Mapping[int, T]) -> list[T]:
-        """Send each parcel to the rank that is its key, and return those sent to this one."""
-        sent = {to: self._post(to, parcel) for to, parcel in parcels.items() if to != self.rank}
-        received = [self._fetch(keys[self.rank]) for keys in self.gather(sent) if self.rank in keys]
+    def swap(self, parcels: Mapping[int, T]) -> dict[int, T]:
+        """Send each parcel to the rank that is its key, and return those received, by sender."""
+        me = self._rank
+        sent = self.gather({to: self._post(to, each) for to, each in parcels.items() if to != me})
+        received = {rank: self._fetch(keys[me]) for rank, keys in enumerate(sent) if me in keys}
         self.gather(None)  # no rank may finish, and take the store with it, before all have fetched
-        return [parcels[self.rank], *received] if self.rank in parcels else received
+        return received | ({me: parcels[me]} if me in parcels else {})
 
     def leave(self, reason: str) -> None:
         """Make the others raise, instead of wait, when they next need this rank."""
         with suppress(RuntimeError):  # the store has gone with its host
-            self._store.compare_set("left", "", f"the stream ended on rank {self.rank}: {reason}")
+            self._store.compare_set("left", "", f"the stream ended on rank {self._rank}: {reason}")
 
     def _key(self, name: str) -> str:
         return f"{self._number}/{name}"
 
     def _count(self, name: str) -> None:
-        if self._store.add(self._key(name), 1) == self.size:
+        if self._store.add(self._key(name), 1) == self._size:
             self._store.set(self._key(f"{name}/all"), "")
 
     def _wait_for(self, name: str) -> bool:
@@ -94,9 +93,9 @@ class Peers:
             # The clock runs only while the loop waits: it may be busy with validation for hours.
             needed = needed if self._signals.waiting.is_set() else now
             if now - needed > self._timeout:
-                missing = sorted(set(range(self.size)) - set(self._notes()))
+                missing = sorted(set(range(self._size)) - set(self._notes()))
                 raise TimeoutError(
-                    f"rank {self.rank} waited {self._timeout:g} s for "
+                    f"rank {self._rank} waited {self._timeout:g} s for "
                     f"{f'ranks {missing}' if missing else 'the other ranks'} in a round; every "
                     "rank must iterate the loader, or with tail='uneven' each goes on alone"
                 )
@@ -114,7 +113,7 @@ class Peers:
     def _post(self, to: int, parcel: object) -> list[str]:
         data = pickle.dumps(parcel)
         starts = range(0, len(data), _SLICE)
-        keys = [self._key(f"parcel/{self.rank}/{to}/{start}") for start in starts]
+        keys = [self._key(f"parcel/{self._rank}/{to}/{start}") for start in starts]
         for key, start in zip(keys, starts, strict=True):
             self._store.set(key, data[start : start + _SLICE])  # type: ignore[arg-type]
         return keys
@@ -126,7 +125,10 @@ class Peers:
         return pickle.loads(data)
 
 
-def connect(setup: Setup, group: Any, signals: Signals, timeout: float | None) -> Alone | Peers:
+Line: TypeAlias = Alone | Peers
+
+
+def connect(setup: Setup, group: Any, signals: Signals, timeout: float) -> Line:
     """Return the line for this rank's next pass. It waits for nobody."""
     size = setup.num_replicas
     if size == 1 or setup.tail == "uneven":

@@ -33,20 +33,20 @@ class Due(NamedTuple):
 
 
 class Place(NamedTuple):
-    """All that a rank needs to go on batch for batch. `docs/streams.md` describes each field."""
+    """All that a rank needs to go on batch for batch."""
 
     epoch: int
-    step: int
+    step: int  # the number of batches served in this epoch
     progress: Progress
     counts: Counts
-    until: int = 0
-    last: bool = False
-    finished: bool = False
-    windows: int = 0
-    due: tuple[Due, ...] = ()
-    surplus: tuple[tuple[Name, ...], ...] = ()
-    waiting: tuple[Name, ...] = ()
-    left_out: int = 0
+    until: int = 0  # the step at which this round ends
+    last: bool = False  # whether the epoch ends with this round
+    finished: bool = False  # whether it has ended, and what it left out is counted
+    windows: int = 0  # the number read in this epoch, which seeds the next
+    due: tuple[Due, ...] = ()  # batches to be served in this round
+    surplus: tuple[tuple[Name, ...], ...] = ()  # batches for later rounds
+    waiting: tuple[Name, ...] = ()  # pieces to be cut with the next window
+    left_out: int = 0  # the samples that all ranks leave, known in the last round
 
     def held(self) -> Iterator[Name]:
         """Yield all that this rank has read, and no rank has served."""

@@ -1,7 +1,8 @@
 """A rank's rounds: read a window, cut it, agree with the other ranks, and deliver the batches."""
 
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from omniloader._checks import Array
 from omniloader.streaming._fitting import Batch, Piece, names_of, tokens_of
 from omniloader.streaming._intake import Intake
-from omniloader.streaming._peers import Alone, Peers
+from omniloader.streaming._peers import Alone, Line
 from omniloader.streaming._place import COUNTS, Counts, Due, Place
 from omniloader.streaming._rounds import Offer, Verdict, even_out, stop_with_first
 from omniloader.streaming._setup import Setup
@@ -35,13 +36,13 @@ class Round(NamedTuple):
 class Planner:
     """Makes the rounds from `place` to the epoch's end. Only the background thread calls it."""
 
-    def __init__(self, setup: Setup, place: Place, intake: Intake, peers: Alone | Peers) -> None:
+    def __init__(self, setup: Setup, place: Place, intake: Intake, peers: Line) -> None:
         self._setup, self._intake, self._peers = setup, intake, peers
         self._place = place
         self._counts = place.counts.copy()
         self._ready: list[Batch] = []  # oldest first, so that none is carried over for long
         self._waiting: list[Piece] = []
-        self._is_starved = False
+        self._is_starved = False  # a round had no steps for lack of this rank's batches
 
     def rounds(self) -> Iterator[Round]:
         """Yield the rounds that have steps, and the last one in any case."""
@@ -80,7 +81,7 @@ class Planner:
         self._ready = [[pieces[name] for name in names] for names in place.surplus]
         self._waiting = [pieces[name] for name in place.waiting]
         slots = [(step, rank, [pieces[name] for name in names]) for step, rank, names in place.due]
-        return self._delivered(slots, swaps=True)
+        return self._delivered(slots, self._peers)
 
     def _next_round(self) -> Round:
         setup = self._setup
@@ -92,8 +93,9 @@ class Planner:
         fewest = min((each.batches for each in offers if not each.dry), default=None)
         self._is_starved = not verdict.steps and offer.batches == fewest
 
-        self._ready = split_batches(self._ready, verdict.splits[self._peers.rank], setup.limits)
-        slots = self._scheduled(self._allotted(verdict), swaps=bool(verdict.gifts))
+        self._ready = split_batches(self._ready, verdict.splits.count(setup.rank), setup.limits)
+        line = self._peers if verdict.gifts else Alone()  # without gifts there is no more to say
+        slots = self._scheduled(self._allotted(verdict), line)
         self._place = self._place._replace(
             step=self._place.until,
             until=self._place.until + verdict.steps,
@@ -104,7 +106,7 @@ class Planner:
             waiting=names_of(self._waiting),
             left_out=self._left_out() if verdict.last else 0,
         )
-        return self._delivered(slots, swaps=bool(verdict.gifts))
+        return self._delivered(slots, line)
 
     @property
     def _is_dry(self) -> bool:
@@ -116,7 +118,7 @@ class Planner:
         setup, place = self._setup, self._place
         held = [sum([not piece.start for piece in batch]) for batch in self._ready]
         wanted = setup.window if self._is_starved else setup.window - sum(held)
-        has_room = self._is_starved or wanted >= max([1, *held])
+        has_room = self._is_starved or wanted >= max([1, *held])  # for a whole batch at least
         if self._is_dry or not has_room:
             return
         fresh, skipped = self._intake.read(wanted)
@@ -129,40 +131,39 @@ class Planner:
 
     def _allotted(self, verdict: Verdict) -> dict[int, list[Batch]]:
         """Take this round's batches from those that are ready, by the rank that serves them."""
-        me = self._peers.rank
+        me = self._setup.rank
         gifts = [(gift.taker, gift.batches) for gift in verdict.gifts if gift.giver == me]
         lots = {}
         for taker, count in [(me, verdict.steps), *gifts]:
             lots[taker], self._ready = self._ready[:count], self._ready[count:]
         return lots
 
-    def _scheduled(self, lots: dict[int, list[Batch]], swaps: bool) -> list[Slot]:
-        """Give each batch its step, by its cost among all that its taker gets from any rank."""
+    def _scheduled(self, lots: dict[int, list[Batch]], line: Line) -> list[Slot]:
+        """Give each batch its step. A rank orders by cost all that it gets, from whichever rank."""
         setup, first = self._setup, self._place.until
         if not setup.shuffle and setup.num_replicas == 1:
-            return [(first + i, 0, batch) for i, batch in enumerate(lots[0])]
-        ours = {taker: costs_of(batches, setup.limits) for taker, batches in lots.items()}
-        all_costs, me = (self._peers.gather(ours), self._peers.rank) if swaps else ([ours], 0)
+            return [(step, 0, batch) for step, batch in enumerate(lots[0], first)]
+        coming = line.swap({taker: costs_of(lot, setup.limits) for taker, lot in lots.items()})
         seed = setup.seed_for(self._place.epoch, "steps")
-        slots: list[Slot] = []
-        for taker, batches in lots.items():
-            costs = [each.get(taker, []) for each in all_costs]
-            steps = steps_by_cost([cost for each in costs for cost in each], first, seed)
-            before = sum(map(len, costs[:me]))
-            slots += [(steps[before + i], taker, batch) for i, batch in enumerate(batches)]
-        return slots
+        steps = iter(steps_by_cost(list(chain(*coming.values())), first, seed))
+        granted = line.swap({giver: list(islice(steps, len(c))) for giver, c in coming.items()})
+        return [
+            (step, taker, batch)
+            for taker, lot in lots.items()
+            for step, batch in zip(granted[taker], lot, strict=True)
+        ]
 
     def _left_out(self) -> int:
         """Return how many samples all ranks leave, counting what is unread as one a rank."""
         unread = 0 if self._is_dry else len(self._waiting) + 1
         return sum(self._peers.gather(sum(map(len, self._ready)) + unread))
 
-    def _delivered(self, slots: Sequence[Slot], swaps: bool) -> Round:
-        parcels = defaultdict(list)
+    def _delivered(self, slots: Sequence[Slot], line: Line) -> Round:
+        """Send each batch to the rank that serves it, and return the round of those received."""
+        parcels: dict[int, dict[int, Batch]] = defaultdict(dict)
         for step, taker, batch in slots:
-            parcels[taker].append((step, batch))
-        received = self._peers.swap(parcels) if swaps else parcels.values()
-        by_step = dict(item for parcel in received for item in parcel)
+            parcels[taker][step] = batch
+        by_step = ChainMap(*line.swap(parcels).values())
         batches = [by_step[step] for step in range(self._place.step, self._place.until)]
         counts = _running_counts(self._counts, batches)
         self._counts = counts[-1].copy()

@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
-from numbers import Real
 from typing import Any, TypeAlias
 
 from omniloader.streaming._dealing import Length, Part, Span
@@ -110,24 +109,25 @@ def look_up(key: Key, sample: Any) -> Any:
 
 
 def measure(key: Key, sample: Any) -> Length:
-    """Return a sample's length. A function that returns a tuple gives one for each field."""
+    """Return a sample's length. A key names a sequence or a number, and a function gives numbers."""
     value = look_up(key, sample)
-    if type(value) is list:
-        return len(value)
-    if isinstance(value, tuple) and callable(key) and value:
-        return tuple(map(_size, value)) if len(value) > 1 else _size(value[0])
-    return _size(value)
+    if not callable(key):
+        return len(value) if type(value) is list or _is_sequence(value) else _number(value)
+    if type(value) is int or not _is_sequence(value) or isinstance(value, str | bytes):
+        return _number(value)
+    fields = tuple(map(_number, value))
+    return fields if len(fields) > 1 else fields[0]
 
 
-def _size(value: Any) -> float:
-    if getattr(value, "ndim", None) == 0:
-        value = value.item()
-    if isinstance(value, int | float):
-        if not 0 <= value < math.inf:
-            raise ValueError(f"a length must be finite and not negative, got {value}")
-        return value
-    if isinstance(value, Mapping) or not hasattr(value, "__len__"):
-        if isinstance(value, Real):
-            return _size(float(value))
-        raise TypeError(f"{reprlib.repr(value)} is no sequence and no number")
-    return len(value)
+def _is_sequence(value: Any) -> bool:
+    has_items = hasattr(value, "__len__") and getattr(value, "ndim", 1) > 0
+    return has_items and not isinstance(value, Mapping)
+
+
+def _number(value: Any) -> float:
+    value = value.item() if getattr(value, "ndim", None) == 0 else value
+    if not isinstance(value, int | float):
+        raise TypeError(f"a length must be a number, got {reprlib.repr(value)}")
+    if not 0 <= value < math.inf:
+        raise ValueError(f"a length must be finite and not negative, got {value}")
+    return value

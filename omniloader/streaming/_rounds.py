@@ -19,37 +19,36 @@ class Gift(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """Every rank serves `steps` batches, after making its `splits` and handing `gifts` over."""
+    """Every rank serves `steps` batches, after the `splits` are made and the `gifts` handed over."""
 
     steps: int
     last: bool
-    splits: Sequence[int]
+    splits: Sequence[int] = ()  # a rank is listed once for each batch that it must split
     gifts: Sequence[Gift] = ()
 
 
 def stop_with_first(offers: Sequence[Offer]) -> Verdict:
     """Serve what the rank with fewest has, and end when that was all of some rank's data."""
     steps = min(offer.batches for offer in offers)
-    last = any(offer.dry and offer.batches == steps for offer in offers)
-    return Verdict(steps, last, [0] * len(offers))
+    return Verdict(steps, any(offer.dry and offer.batches == steps for offer in offers))
 
 
 def even_out(offers: Sequence[Offer]) -> Verdict:
     """Serve what the rank with fewest has, and supply ranks that have run dry from the others."""
-    ranks = len(offers)
-    steps, rest = divmod(sum(offer.batches for offer in offers), ranks)
-    splits = [0] * ranks
+    ranks, batches = len(offers), [offer.batches for offer in offers]
+    steps, rest = divmod(sum(batches), ranks)
     reading = [offer.batches for offer in offers if not offer.dry]
+    splits: list[int] = []
     if reading:
         # One step is kept back, so that the last round has batches to split however little comes.
         steps = max(0, min(steps, *reading) - 1)
     elif rest and sum(offer.samples for offer in offers) >= (steps + 1) * ranks:
         steps += 1
         for _ in range(ranks - rest):
-            able = (r for r, offer in enumerate(offers) if offer.batches + splits[r] < offer.samples)
-            splits[min(able, key=lambda r: offers[r].batches + splits[r])] += 1
-    spare = [offer.batches + more - steps for offer, more in zip(offers, splits, strict=True)]
-    return Verdict(steps, not reading, splits, _gifts(spare))
+            able = (rank for rank, offer in enumerate(offers) if batches[rank] < offer.samples)
+            splits.append(min(able, key=batches.__getitem__))
+            batches[splits[-1]] += 1
+    return Verdict(steps, not reading, splits, _gifts([count - steps for count in batches]))
 
 
 def _gifts(spare: list[int]) -> list[Gift]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from omniloader._core.limits import Limits
-from omniloader._core.policies import Policy
+from omniloader._core.policies import Buckets, Policy
 from omniloader._core.seeding import epoch_seed
 from omniloader.streaming._dealing import Dealer
 from omniloader.streaming._fitting import Fitting
@@ -37,6 +37,12 @@ class Setup:
     def seat(self) -> int:
         """This rank among those that the shards are dealt to."""
         return 0 if self.presharded else self.rank
+
+    @property
+    def may_end_unseen(self) -> bool:
+        """Whether all that is still to be read may be left out, so that no batch follows."""
+        drops = isinstance(self.policy, Buckets) and self.policy.drop_last
+        return not self.mix and (drops or self.limits.oversize == "skip")
 
     def dealer(self, source: int) -> Dealer:
         shards = len(self.catalog.sources[source].shards)

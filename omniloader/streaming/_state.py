@@ -1,4 +1,4 @@
-"""The saved form of a place, and what it takes to be accepted. `docs/streams.md` has the format."""
+"""The saved form of a place, and what it takes to be accepted."""
 
 import json
 import reprlib
@@ -91,7 +91,9 @@ def _from_all(states: list[State], setup: Setup) -> Place:
     for state in comparable:
         _check_same_order(state, setup)
     # Every rank must choose alike here, so all compare the states with one another too.
-    is_uniform = all(_settings(each)["batching"] == _settings(states[0])["batching"] for each in states)
+    is_uniform = all(
+        _settings(each)["batching"] == _settings(states[0])["batching"] for each in states
+    )
     if has_same_ranks and is_uniform and not _changes(states[0], setup, "batching"):
         # A rank that had finished serves nothing more of the epoch that the others are still in.
         return _place(states[setup.rank])._replace(finished=False)

@@ -73,8 +73,8 @@ def _cut(pool: list[Piece], policy: Policy) -> tuple[Array, Array, Array]:
     lengths = as_array([piece.length for piece in pool])
     if not pool:
         return lengths, np.arange(0), np.arange(1)
-    limits = limits_of(policy)
-    limits.pricing.check(limits.room(lengths))
+    # Nothing is left to skip, but this also refuses a falling cost and a length without a tier.
+    limits_of(policy).skipped(lengths, np.array([piece.position for piece in pool]))
     codes: dict[object, int] = {}
     keys = [codes.setdefault(piece.key, len(codes)) for piece in pool]
     group_by = np.array(keys) if len(codes) > 1 else None

@@ -33,15 +33,16 @@ class StreamLoader:
         source: `Shards`, a `Mix`, a Hugging Face `IterableDataset`, or anything else that can be
             iterated again.
         policy: Who shares a batch: `Buckets`, `Budget`, `Packs` or a `Policy` of your own.
-        length: A key or a function of a sample, which gives a sequence or a number. A function
-            that returns a tuple gives a length for each field.
+        length: The key of a sample's sequence, or of its length. Or a function of a sample that
+            returns its length: a number, or one for each field.
         window: The number of samples that are batched together. About two windows are in memory.
         shuffle: Shuffle the shards, each window's samples, and its batches.
         seed: The seed of those orders. It must be the same on every rank.
         load: A function that makes a sample ready for `collate_fn`, such as decoding its audio.
         collate_fn: Makes a batch from a list of samples. Without it, the list is the batch.
         num_workers: The number of processes that run `load` and `collate_fn`.
-        num_readers: The number of processes that read and measure samples.
+        num_readers: The number of processes that read and measure samples. Each open shard is read
+            by one, so no more start than the sources' `interleave` adds up to.
         num_replicas: The number of data-parallel ranks. By default it is the size of `group`.
         rank: This process's place among them.
         group: The data-parallel process group. By default it is all processes.

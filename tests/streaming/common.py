@@ -2,12 +2,13 @@
 
 import json
 import multiprocessing
+import re
 import threading
 
 import numpy as np
 
 from omniloader import Buckets, Budget, Mix, Packs, Shards, StreamLoader
-from tests.helpers import flat
+from tests.helpers import ROOT, flat
 
 POLICIES = {
     "buckets": Buckets(3),
@@ -25,6 +26,19 @@ def read(shard, start=0):
         name = number * 10_000 + position
         tokens = list(range(name * 100, name * 100 + lengths[position]))
         yield {"id": name, "ids": tokens, "kind": name % 3}
+
+
+def broken(shard):
+    """Read as `read` does, but fail at position 30 of shard 1."""
+    for sample in read(shard):
+        if sample["id"] == 10_030:
+            raise OSError("bad checksum")
+        yield sample
+
+
+def failing(sample):
+    """Fail for the sample at position 30 of shard 1."""
+    return 1 / (sample["id"] - 10_030)
 
 
 def shards(*sizes, first=0, read=read, **options):
@@ -61,6 +75,16 @@ def with_states(loader):
 def resumed(loader, state):
     loader.load_state_dict(state)
     return loader
+
+
+def from_docs(name):
+    """Return a function that `docs/streams.md` defines, so that what users copy is tested."""
+    blocks = re.findall(
+        r"^```python\n(.*?)^```", (ROOT / "docs/streams.md").read_text(), re.S | re.M
+    )
+    (block,), names = [block for block in blocks if f"def {name}(" in block], {}
+    exec(block, names)
+    return names[name]
 
 
 def is_quiet():

@@ -6,6 +6,7 @@ Every scenario gathers what the ranks served before it asserts, so that all of t
 import json
 import multiprocessing
 import sys
+import tempfile
 import time
 import traceback
 import warnings
@@ -16,12 +17,16 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch.nn.parallel import DistributedDataParallel
 
-from omniloader import Buckets, Packs, Shards, StreamLoader
+from omniloader import Buckets, PackedCollator, Packs, Shards, StreamLoader
 from tests.helpers import flat
 from tests.streaming.common import (
     all_tokens,
+    broken,
+    failing,
+    from_docs,
     is_quiet,
     mix,
     read,
@@ -200,7 +205,9 @@ def ranks_that_share_a_model_get_the_same_batches(world):
 @scenario(2)
 def presharded_ranks_get_equal_steps(group):
     rank = dist.get_rank()
-    ranks = gathered(list(stream(shards(40 * rank + 3, first=rank), group=group, presharded=True)), group)
+    ranks = gathered(
+        list(stream(shards(40 * rank + 3, first=rank), group=group, presharded=True)), group
+    )
     assert len(ranks[0]) == len(ranks[1])
     assert tokens(flat(ranks)) == all_tokens(shards(3, 43))
 
@@ -239,20 +246,12 @@ def a_large_batch_is_handed_over(group):
     assert (len(ranks[0]), sorted(flat(ranks))) == (3, [0, 1, 2, 3, 4, 5])
 
 
-def broken(shard):
-    for sample in read(shard):
-        if sample["id"] == 10_030:
-            raise OSError("bad checksum")
-        yield sample
-
-
-def failing(sample):
-    return 1 / (sample["id"] - 10_030)
-
-
 @scenario(3)
 def an_error_on_one_rank_reaches_the_others(group):
-    for what, options in [("read", {"source": shards(*[200] * 3, read=broken)}), ("load", {"load": failing})]:
+    for what, options in [
+        ("read", {"source": shards(*[200] * 3, read=broken)}),
+        ("load", {"load": failing}),
+    ]:
         loader = stream(shards(*[200] * 3), group=group).replace(**options)
         errors = gathered(outcome(loader)[2], group)
         assert all(f"{what} failed at position 30 of shard (1, 200)" in each for each in errors)
@@ -292,6 +291,57 @@ def rounds_time_out_but_only_while_the_loop_waits(group):
     first = next(batches)
     time.sleep(2.5)
     assert tokens(flat(gathered([first, *batches], group))) == all_tokens(shards(40, 40))
+
+
+class Bigrams(torch.nn.Embedding):
+    def forward(self, batch):
+        return super().forward(batch["input_ids"])
+
+
+@scenario(3)
+def the_documented_loss_is_the_mean_over_all_targets_of_a_step(group):
+    def make():
+        torch.manual_seed(0)
+        model = Bigrams(7, 7, dtype=torch.float64)
+        return model, torch.optim.SGD(model.parameters(), lr=1)
+
+    def load(sample):
+        return {"input_ids": [token**2 % 7 for token in sample["ids"]]}
+
+    loader = stream(SOURCES["unequal"], "packs", load=load, group=group)
+    steps = list(zip(*gathered(list(loader), group), strict=True))
+    assert len(steps) % 5, "the last accumulation is to be partial"
+    expected, optimizer = make()
+    for at in range(0, len(steps), 5):
+        rows = [torch.tensor(sample["input_ids"]) for sample in flat(flat(steps[at : at + 5]))]
+        inputs, targets = (
+            torch.cat([row[:-1] for row in rows]),
+            torch.cat([row[1:] for row in rows]),
+        )
+        torch.nn.functional.cross_entropy(expected.weight[inputs], targets).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    model, optimizer = make()
+    parallel = DistributedDataParallel(model, process_group=group)
+    from_docs("train_epoch")(parallel, optimizer, loader.replace(collate_fn=PackedCollator()), 5)
+    torch.testing.assert_close(model.weight, expected.weight, rtol=0, atol=1e-6)
+
+
+@scenario(4)
+def all_states_survive_a_sharded_checkpoint(world):
+    def entry(loader):
+        return {"loader": json.dumps(from_docs("all_states")(loader))}
+
+    unbroken, loader, fresh = (stream(SOURCES["unequal"]) for _ in range(3))
+    head = list(islice(loader, 3))
+    with tempfile.TemporaryDirectory() as own:
+        folder, checkpoint = gathered(own, world)[0], entry(fresh)
+        dcp.save(entry(loader), checkpoint_id=folder)
+        dcp.load(checkpoint, checkpoint_id=folder)
+        dist.barrier()
+    rest = list(resumed(fresh, json.loads(checkpoint["loader"])))
+    assert all(gathered(head + rest == list(unbroken), world))
 
 
 @scenario(4)

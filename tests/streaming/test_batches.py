@@ -47,7 +47,9 @@ def test_every_token_comes_once(sizes, policy, window, interleave, shuffle, grou
     loader = stream(source, policy, window=window, shuffle=shuffle, group_by=group_by)
     batches = list(loader)
     assert tokens(batches) == all_tokens(source)
-    assert loader.counts == {0: {"samples": sum(sizes), "tokens": len(tokens(batches)), "skipped": 0}}
+    assert loader.counts == {
+        0: {"samples": sum(sizes), "tokens": len(tokens(batches)), "skipped": 0}
+    }
     for batch in batches:
         lengths = [len(sample["ids"]) for sample in batch]
         size = sum(lengths) if policy.packed else max(lengths) * len(batch)
@@ -56,7 +58,8 @@ def test_every_token_comes_once(sizes, policy, window, interleave, shuffle, grou
 
 
 def test_the_order_is_pinned():
-    assert ids(stream(shards(5, 3, 4), window=6, seed=7)) == "PIN"
+    pinned = [[20000, 10001, 0], [1, 20001], [3, 4, 10000, 20003], [2], [10002, 20002]]
+    assert ids(stream(shards(5, 3, 4), window=6, seed=7)) == pinned
 
 
 def test_each_pass_is_the_next_epoch_and_seeds_do_not_overlap():
@@ -101,7 +104,9 @@ def test_batch_order_does_not_follow_length():
 
 @pytest.mark.parametrize("remainder", ["single", "spread"])
 def test_buckets_are_short_only_at_the_epochs_end(remainder):
-    sizes = [len(batch) for batch in stream(shards(203), Buckets(8, remainder=remainder), window=20)]
+    sizes = [
+        len(batch) for batch in stream(shards(203), Buckets(8, remainder=remainder), window=20)
+    ]
     assert sizes[:-3] == [8] * 23
     assert sum(sizes) == 203
 

@@ -37,7 +37,7 @@ FINITE = {
     "skip": lambda: stream(shards(20, 19), Packs(9, oversize="skip"), window=5),
     "dropped window": lambda: stream(shards(25), Buckets(3, drop_last=True)),
     "fields": lambda: StreamLoader(
-        shards(30), Budget([40, 4]), lambda s: (s["ids"], s["kind"] / 2), window=9
+        shards(30), Budget([40, 4]), lambda s: [len(s["ids"]), s["kind"] / 2], window=9
     ),
     "shared shard": lambda: stream(shards(70), num_replicas=3, rank=1, tail="uneven"),
 }
@@ -276,7 +276,9 @@ def test_a_changed_shard_raises_when_it_is_read_again(steps, changed, message):
 
 def test_shards_are_known_by_name_and_not_by_address(tmp_path):
     def make(*names):
-        return StreamLoader(Shards([(name, object()) for name in names], lambda _: "ab"), Buckets(1), len)
+        return StreamLoader(
+            Shards([(name, object()) for name in names], lambda _: "ab"), Buckets(1), len
+        )
 
     state = state_of(make(tmp_path / "a", tmp_path / "b"), 1)
     assert len(list(resumed(make(str(tmp_path / "a"), tmp_path / "b"), state))) == 3

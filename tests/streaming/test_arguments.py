@@ -1,0 +1,69 @@
+"""Bad input is refused early, in words that name the cause."""
+
+import pytest
+
+from omniloader import Buckets, Budget, Mix, Packs, Shards, StreamLoader, TieredLength
+from tests.streaming.common import mix, read, shards, stream
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: Shards("data/*.jsonl", read), "a list in a fixed order"),
+        (lambda: Shards({"a", "b"}, read), "a list in a fixed order"),
+        (lambda: Shards([], read), "matched no file"),
+        (lambda: Shards(["a"], "jsonl"), "read must be a function"),
+        (lambda: shards(3, interleave=0), "interleave must be at least 1"),
+        (lambda: Mix([], []), "sources is empty"),
+        (lambda: Mix([mix()], [1]), "cannot hold a Mix"),
+        (lambda: mix([1]), "an entry for each of the 2 sources"),
+        (lambda: mix({"a": 1, "c": 1}), r"names \['a', 'c'\]"),
+        (lambda: mix([1, -1]), "not negative"),
+        (lambda: mix([1, float("nan")]), "must be finite"),
+        (lambda: mix(lambda _: [0, 0]), "not all 0"),
+        (lambda: mix(by="seconds"), "by must be one of"),
+        (lambda: stream(read((0, 3))), "one-shot iterator"),
+        (lambda: stream("data.jsonl"), "source must be Shards"),
+        (lambda: stream({"train": [1]}), "source must be Shards"),
+        (lambda: stream(shards(3), 32), "policy must be a Policy"),
+        (lambda: stream(shards(3), Buckets(13)), "window=12 cannot fill a batch of 13"),
+        (lambda: stream(shards(3), tail="pad"), "tail must be one of"),
+        (lambda: stream(mix(), tail="drop"), "would have no effect"),
+        (lambda: stream(shards(3), load="audio"), "load must be a function"),
+        (lambda: stream(shards(3), group_by=["a"]), "group_by must be a key or a function"),
+        (lambda: stream(shards(3), batch_size=4), "takes no batch_size"),
+        (lambda: stream(shards(3), in_order=False), "would break resuming"),
+        (lambda: stream(shards(3), num_readers=-1), "num_readers must be at least 0"),
+        (lambda: stream(shards(3), num_replicas=2, rank=2), "rank must be below"),
+        (lambda: stream(shards(3), group="dp"), "group must be a process group"),
+        (lambda: StreamLoader([], Packs(4, oversize="split"), len), "needs length to be the key"),
+        (lambda: stream(shards(3), Packs(0.5, oversize="split")), "not even one token fits"),
+        (lambda: len(stream(shards(3))), "has no len"),
+    ],
+)
+def test_an_argument_is_refused_at_once(make, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        make()
+
+
+@pytest.mark.parametrize(
+    ("loader", "message"),
+    [
+        (stream([{"text": "a"}]), r"no key 'ids'; it has keys \['text'\]"),
+        (stream([{"ids": 1}, {"ids": None}]), "position 1 .* must be a number, got None"),
+        (stream([{"ids": float("nan")}]), "finite and not negative"),
+        (stream([{"ids": 3}, {"ids": 41}]), "position 1 .* has length 41, which does not fit"),
+        (stream([{"ids": 9}], "split"), "no sequence of its length"),
+        (stream([{"ids": 9.5}], "split"), "cannot be cut"),
+        (stream([{"ids": 9}], Budget(40, regime=TieredLength([8]))), "beyond the last tier"),
+        (StreamLoader([[1], [1, 2]], Buckets(2), list), "as many numbers for every sample"),
+        (StreamLoader(["ab"], Buckets(2), str), "must be a number, got 'ab'"),
+        (StreamLoader([(1, 2)], Budget(9), tuple), "one limit for each of the 2 fields"),
+        (stream(shards(9), Buckets(2, cost=lambda n: 1 / n)), "must never fall"),
+        (stream(shards(0, 0)), "epoch 0 has no batches"),
+        (stream(shards(9), num_replicas=2, rank=0), "there is no process group"),
+    ],
+)
+def test_bad_data_is_refused_at_the_first_batch(loader, message):
+    with pytest.raises((RuntimeError, ValueError), match=message):
+        next(iter(loader))

@@ -1,0 +1,184 @@
+"""Workers and readers: they change no batch, their errors name the sample, and they end."""
+
+import copy
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import time
+from itertools import islice
+from pathlib import Path
+
+import pytest
+from torch.utils.data import IterableDataset, get_worker_info
+
+from omniloader import Buckets, Shards, StreamLoader
+from tests.helpers import ROOT, flat
+from tests.streaming.common import (
+    broken,
+    failing,
+    is_quiet,
+    mix,
+    read,
+    resumed,
+    shards,
+    stream,
+    with_states,
+)
+
+SOURCE = shards(30, 0, 7, 45, 12, 3)
+
+
+@pytest.mark.parametrize(
+    ("workers", "readers", "context"),
+    [(3, 0, "fork"), (0, 3, "fork"), (1, 9, "fork"), (2, 1, "fork"), (1, 1, "spawn")],
+)
+def test_batches_and_states_are_the_same_with_any_processes(workers, readers, context):
+    options = {"num_workers": workers, "num_readers": readers, "multiprocessing_context": context}
+    for source in [SOURCE] if context == "spawn" else [SOURCE, mix()]:
+        plain = stream(source, "split", load=dict, collate_fn=tuple)
+        busy = plain.replace(**options)
+        assert list(islice(with_states(busy), 200)) == list(islice(with_states(plain), 200))
+    assert is_quiet()
+
+
+@pytest.mark.parametrize("workers", [0, 3])
+def test_a_state_saved_with_workers_resumes_with_other_workers(workers):
+    unbroken = list(with_states(stream(SOURCE, num_workers=2)))
+    loader = resumed(stream(SOURCE, num_workers=workers, num_readers=workers), unbroken[2][1])
+    assert list(with_states(loader)) == unbroken[3:]
+
+
+def test_persistent_workers_serve_each_epoch_also_after_a_break():
+    plain = stream(SOURCE)
+    busy = plain.replace(num_workers=2, persistent_workers=True)
+    for steps in (None, 3, None):
+        assert list(islice(busy, steps)) == list(islice(plain, steps))
+    del busy
+    assert is_quiet()
+
+
+def test_the_work_runs_where_it_is_sent():
+    loader = StreamLoader(
+        Shards(range(4), lambda _: [os.getpid()] * 9),
+        Buckets(2),
+        lambda _: 1,
+        load=lambda reader: (reader, os.getpid()),
+        num_readers=2,
+        num_workers=2,
+    )
+    readers, workers = map(set, zip(*flat(loader), strict=True))
+    assert (len(readers), len(workers), len(readers | workers | {os.getpid()})) == (2, 2, 5)
+
+
+def test_a_source_that_splits_itself_among_workers_is_read_whole():
+    class Splitting(IterableDataset):
+        def __iter__(self):
+            info = get_worker_info()
+            return iter(range(info.id, 10, info.num_workers) if info else range(10))
+
+    loader = StreamLoader(Splitting(), Buckets(2), int, num_workers=3, num_readers=1)
+    assert sorted(flat(loader)) == list(range(10))
+
+
+def test_a_window_is_served_whole_while_the_next_is_stuck():
+    released = threading.Event()
+
+    def stuck(_):
+        yield from range(150)
+        assert released.wait(30)
+
+    loader = StreamLoader(Shards([0], stuck), Buckets(10), int, window=100, num_workers=2)
+    batches = iter(loader)
+    assert sorted(flat(islice(batches, 10))) == list(range(100))
+    released.set()
+    assert sorted(flat(batches)) == list(range(100, 150))
+
+
+@pytest.mark.parametrize("processes", [0, 2])
+@pytest.mark.parametrize(
+    ("what", "options"),
+    [
+        ("read", {"source": shards(50, 50, read=broken)}),
+        ("length", {"length": lambda sample: failing(sample) and len(sample["ids"])}),
+        ("group_by", {"group_by": lambda sample: failing(sample) > 0}),
+        ("load", {"load": failing}),
+    ],
+)
+def test_an_error_names_its_sample_and_leaves_a_state_that_loads(what, options, processes):
+    loader = stream(shards(50, 50)).replace(num_workers=processes, num_readers=processes, **options)
+    served = []
+    with pytest.raises(RuntimeError, match=rf"{what} failed at position 30 of shard \(1, 50\)"):
+        served.extend(loader)
+    assert is_quiet()
+    rest = list(resumed(stream(shards(50, 50)), [loader.state_dict()]))
+    assert 0 < len(flat(served)) == 100 - len(flat(rest))
+
+
+def test_a_reader_that_dies_is_reported():
+    loader = stream(Shards(["a.tar"], lambda _: os._exit(7)), num_readers=1)
+    with pytest.raises(RuntimeError, match=r"read shard a\.tar died with exit code 7"):
+        list(loader)
+
+
+@pytest.mark.parametrize("source", [shards(500, 500), mix()], ids=["shards", "mix"])
+def test_a_break_leaves_no_process_behind(source):
+    loader = stream(source, num_workers=2, num_readers=2)
+    for _ in loader:
+        assert not is_quiet()
+        break
+    assert is_quiet()
+
+
+def test_a_break_closes_the_open_shards():
+    closed = []
+
+    def closing(shard):
+        try:
+            yield from read(shard)
+        finally:
+            closed.append(shard)
+
+    loader = stream(shards(500, 500, read=closing))
+    next(iter(loader))
+    assert len(closed) == 2
+
+
+HOLDER = """
+import multiprocessing, sys
+from tests.streaming.common import mix, stream
+batches = iter(stream(mix(), num_readers=2, num_workers=1))
+next(batches)
+print(*[child.pid for child in multiprocessing.active_children()], flush=True)
+sys.stdin.read()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_no_process_outlives_a_program_that_ends_mid_pass(is_killed):
+    def is_running(pid):
+        try:
+            return "zombie" not in Path(f"/proc/{pid}/status").read_text()
+        except OSError:
+            return False
+
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", HOLDER], cwd=ROOT, text=True, **pipes) as program:
+        children = program.stdout.readline().split()
+        assert sum(map(is_running, children)) == 3
+        if is_killed:
+            program.kill()
+    assert program.returncode == (-signal.SIGKILL if is_killed else 0)
+    deadline = time.monotonic() + 60
+    while any(map(is_running, children)):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def test_a_loader_at_rest_can_be_copied_and_pickled():
+    loader = stream(SOURCE)
+    list(loader)
+    assert list(pickle.loads(pickle.dumps(loader))) == list(copy.deepcopy(loader)) == list(loader)
