@@ -41,7 +41,8 @@ def test_a_job_that_fails_on_4_3_and_2_ranks_still_serves_each_sample_once(tmp_p
     assert tokens(whole) == tokens(rows)
 
 
-def test_the_example_learns_and_resumes_on_other_ranks(tmp_path):
+def test_the_example_learns_and_resumes_on_other_ranks(tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     script = ROOT / "examples/pretrain_stream.py"
 
     def run(ranks, *args):
