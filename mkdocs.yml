@@ -29,6 +29,7 @@ nav:
   - Tour: index.md
   - Recipes:
       - recipes/packing.md
+      - recipes/pretrain.md
       - recipes/speech.md
       - recipes/translation.md
       - recipes/vision-language.md
@@ -45,6 +46,7 @@ nav:
       - ranks.md
       - canonical.md
       - resuming.md
+      - streams.md
       - extending.md
   - Frameworks:
       - frameworks/index.md

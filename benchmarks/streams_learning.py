@@ -1,4 +1,4 @@
-"""Held-out loss and time of the pre-training example's model, on packs and on random padded batches.
+"""Held-out loss and time of the pre-training example, on packs and on random padded batches.
 
 python benchmarks/streams_learning.py
 """

@@ -16,6 +16,7 @@ from omniloader.collate import (
     unified_collate,
 )
 from omniloader.data import (
+    ChunkedDataset,
     DatasetSchema,
     DictTensorDataset,
     OmniLoader,
@@ -55,12 +56,14 @@ from omniloader.sampling import (
     covered_canonical_groups,
     epoch_seed,
 )
+from omniloader.streaming import Mix, Shards, StreamLoader
 
 __all__ = [
     "AnnealedTemperatureStrategy",
     "Buckets",
     "Budget",
     "CanonicalGroupBatchSampler",
+    "ChunkedDataset",
     "Concat",
     "DatasetSchema",
     "DictTensorDataset",
@@ -71,6 +74,7 @@ __all__ = [
     "FixedWeightStrategy",
     "Keep",
     "LengthBucketBatchSampler",
+    "Mix",
     "MixingStrategy",
     "NativeLength",
     "OmniLoader",
@@ -87,9 +91,11 @@ __all__ = [
     "Regime",
     "RoundRobinStrategy",
     "SequenceDataset",
+    "Shards",
     "ShuffledSampler",
     "SizedSampler",
     "Stack",
+    "StreamLoader",
     "SubsampleConfig",
     "TemperatureStrategy",
     "TensorSpec",

@@ -40,9 +40,7 @@ class Alone:
 class Peers:
     """One pass's line to the other ranks, which must all make the same calls in the same order."""
 
-    def __init__(
-        self, store: "dist.Store", size: int, rank: int, signals: Signals, timeout: float
-    ) -> None:
+    def __init__(self, store: Any, size: int, rank: int, signals: Signals, timeout: float) -> None:
         self._store, self._size, self._rank = store, size, rank
         self._signals, self._timeout = signals, timeout
         self._number = 0
@@ -50,7 +48,7 @@ class Peers:
     def gather(self, note: T) -> list[T]:
         """Return every rank's note, in rank order."""
         self._number += 1
-        self._store.append(self._key("notes"), pickle.dumps((self._rank, note)))  # type: ignore[arg-type]
+        self._store.append(self._key("notes"), pickle.dumps((self._rank, note)))
         self._count("written")
         if not self._wait_for("written"):
             raise RuntimeError(self._store.get("left").decode())
@@ -115,7 +113,7 @@ class Peers:
         starts = range(0, len(data), _SLICE)
         keys = [self._key(f"parcel/{self._rank}/{to}/{start}") for start in starts]
         for key, start in zip(keys, starts, strict=True):
-            self._store.set(key, data[start : start + _SLICE])  # type: ignore[arg-type]
+            self._store.set(key, data[start : start + _SLICE])
         return keys
 
     def _fetch(self, keys: list[str]) -> Any:
@@ -143,9 +141,9 @@ def connect(setup: Setup, group: Any, signals: Signals, timeout: float) -> Line:
             "torch.distributed.init_process_group(), pass the data-parallel ranks as group=, "
             "or use tail='uneven'"
         )
-    shared = dist.distributed_c10d._get_default_store()
+    shared: Any = dist.distributed_c10d._get_default_store()
     name = f"omniloader/{crc32(repr(members).encode()):08x}"
     # Like collectives, passes are matched by their order: every rank's nth belongs together.
     number = shared.add(f"{name}/passes/{dist.get_rank()}", 1)
-    store = dist.PrefixStore(f"{name}/{number}", shared)
+    store = dist.PrefixStore(f"{name}/{number}", shared)  # type: ignore[attr-defined]
     return Peers(store, size, setup.rank, signals, timeout or shared.timeout.total_seconds())

@@ -109,7 +109,7 @@ def look_up(key: Key, sample: Any) -> Any:
 
 
 def measure(key: Key, sample: Any) -> Length:
-    """Return a sample's length. A key names a sequence or a number, and a function gives numbers."""
+    """Return a sample's length. A key names a sequence or a number, a function gives numbers."""
     value = look_up(key, sample)
     if not callable(key):
         return len(value) if type(value) is list or _is_sequence(value) else _number(value)

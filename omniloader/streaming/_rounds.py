@@ -19,7 +19,7 @@ class Gift(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """Every rank serves `steps` batches, after the `splits` are made and the `gifts` handed over."""
+    """Every rank serves `steps` batches, once the `splits` and the `gifts` are made."""
 
     steps: int
     last: bool
