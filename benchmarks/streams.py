@@ -7,6 +7,7 @@ import json
 import math
 import tempfile
 import time
+import warnings
 from functools import partial
 from itertools import islice
 
@@ -89,13 +90,15 @@ def waiting(sets):
 def speed(name, whole):
     lengths, budget = resampled(whole), limit(whole, 32)
     cuts = [MonoCut(str(i), 0, n, 0) for i, n in enumerate(lengths.tolist())]
-    cut_set = CutSet.from_cuts(cuts)
-    source = Shards(range(16), lambda shard: cuts[shard::16])
+    cut_set, parts = CutSet.from_cuts(cuts), [cuts[at : at + 5000] for at in range(0, SIZE, 5000)]
+    source = Shards(range(len(parts)), parts.__getitem__)
+    # Both get samples that are in memory already, so that neither is timed for parsing.
+    warnings.filterwarnings("ignore", ".*eagerly read CutSet")
     options = {"max_duration": budget, "num_buckets": 30, "shuffle": True, "buffer_size": WINDOW}
     theirs, ours = best_times(
         lambda: drain(DynamicBucketingSampler(cut_set, **options)),
         lambda: drain(StreamLoader(source, Budget(budget), lambda cut: cut.duration)),
-        rounds=3,
+        rounds=5,
     )
     header("The loader's own time a sample", "set", "Lhotse", "omniloader", "ratio")
     row(name, *(f"{1e6 * t / SIZE:.1f} µs" for t in (theirs, ours)), f"{theirs / ours:.1f}x")
@@ -168,7 +171,7 @@ def write_parquet(lengths, folder):
 
 
 def against_datasets(name, whole, folder):
-    lengths, capacity = resampled(whole, int(8e6 / whole.mean())), limit(whole, 8)
+    lengths, capacity = resampled(whole, int(6e6 / whole.mean())), limit(whole, 8)
     files, total = write_parquet(lengths, folder), lengths.sum()
 
     def rows():
@@ -176,13 +179,14 @@ def against_datasets(name, whole, folder):
         return datasets.load_dataset("parquet", data_files=files, **options)
 
     def with_trl(strategy):
-        return pack_dataset(rows().shuffle(seed=0, buffer_size=WINDOW), capacity, strategy)
+        return pack_dataset(rows().shuffle(seed=0, buffer_size=1000), capacity, strategy)
 
     def join(pack):
         return {"input_ids": [token for piece in pack for token in piece["input_ids"]]}
 
     def with_ours():
-        return StreamLoader(rows(), Packs(capacity, oversize="split"), "input_ids", collate_fn=join)
+        policy = Packs(capacity, oversize="split")
+        return StreamLoader(rows(), policy, "input_ids", window=1000, collate_fn=join)
 
     def times_served(packs):
         tokens = np.concatenate([pack["input_ids"] for pack in packs])
@@ -192,7 +196,7 @@ def against_datasets(name, whole, folder):
         *((f"TRL {each}", partial(with_trl, each)) for each in ("bfd", "bfd_split")),
         ("omniloader", with_ours),
     ]:
-        (seconds,) = best_times(lambda make=make: drain(make()), rounds=2)
+        (seconds,) = best_times(lambda make=make: drain(make()), rounds=1)
         unbroken = times_served(make())
         first, second, half = make(), make(), total // capacity // 2
         served = times_served(islice(first, half))
@@ -214,7 +218,7 @@ def main():
     footprint(one_field(sets[name]))
     datasets.disable_progress_bars()
     columns = ("tokens a second", "tokens lost", "lost by a resume", "repeated by a resume")
-    header("Packing a stream of Parquet files", "set", "packer", *columns)
+    header("Packing Parquet files, with a buffer of 1,000", "set", "packer", *columns)
     for each in sorted({name, "clippy_code"} & set(sets)):
         with tempfile.TemporaryDirectory() as folder:
             against_datasets(each, one_field(sets[each]), folder)

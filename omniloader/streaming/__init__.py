@@ -8,7 +8,8 @@ A sample travels through the modules in this order:
               parts        and lengths  that fit   of pieces               all ranks    batches
 
 `_planner` runs all but the last of these in a background thread, a round at a time, and `_pass`
-serves the rounds to the loop. `_place` says where a rank stands, and `_state` saves that.
+serves the rounds to the loop. `_tables` holds pieces and batches, `_place` says where a rank
+stands, and `_state` saves that.
 """
 
 from omniloader.streaming.loader import StreamLoader

@@ -1,74 +1,26 @@
 """Turning samples into pieces that fit the policy's limits."""
 
-from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from omniloader._checks import Array
 from omniloader._core.limits import Limits
+from omniloader._core.plan import field_sum, ranges
 from omniloader._pieces import cut_piece
-from omniloader.streaming._dealing import Length, Span
-from omniloader.streaming._reading import Catalog, Chunk, Key, failure, look_up
-
-Name: TypeAlias = tuple[Any, ...]  # a piece's source, its shard and its `Span`
-
-
-class Piece(NamedTuple):
-    """A sample, or a piece of one, in memory."""
-
-    source: int
-    shard: int
-    position: int
-    whole: Length
-    start: int
-    length: Length
-    key: Hashable
-    sample: Any
-
-
-Batch: TypeAlias = list[Piece]
-Entry: TypeAlias = tuple[Span, Sequence[Piece]]  # a span that was read, and what is kept of it
-
-
-def names_of(pieces: Iterable[Piece]) -> tuple[Name, ...]:
-    return tuple([piece[:6] for piece in pieces])
-
-
-def tokens_of(length: Length) -> float:
-    return sum(length) if type(length) is tuple else length
-
-
-def as_array(lengths: Sequence[Length]) -> Array:
-    try:
-        return np.array(lengths)
-    except ValueError:
-        raise ValueError(
-            "length must give as many numbers for every sample, one for each field; "
-            "to measure a sequence, return its len()"
-        ) from None
+from omniloader.streaming._catalog import Labels
+from omniloader.streaming._reading import Key
+from omniloader.streaming._tables import Pieces
 
 
 @dataclass(frozen=True)
 class Fitting:
-    """What becomes of a sample: its key under `group_by`, and its pieces under `oversize`."""
+    """What `oversize` makes of a sample."""
 
-    catalog: Catalog
     limits: Limits
     length: Key
-    group_by: Key | None
-
-    def entries(self, source: int, shard: int, chunk: Chunk) -> list[Entry]:
-        lengths = as_array([span[3] for span, _ in chunk])
-        entries: list[Entry] = []
-        for (span, sample), too_long in zip(chunk, self._too_long(lengths).tolist(), strict=True):
-            key = None if self.group_by is None else self._key(source, shard, span[0], sample)
-            piece = Piece(source, shard, *span, key, sample)
-            is_whole = not too_long and span[1] == span[3]
-            entries.append((span, (piece,) if is_whole else self._pieces(piece, too_long)))
-        return entries
+    where: Labels
 
     @property
     def cuts(self) -> bool:
@@ -78,49 +30,55 @@ class Fitting:
     def longest(self) -> int:
         return self.limits.longest_piece()
 
-    def _too_long(self, lengths: Array) -> Array:
-        # A regime may crop, or have no tier for, a length that is within the limits.
-        return (
-            lengths > self.longest if self.cuts else self.limits.too_long(self.limits.room(lengths))
-        )
+    def kept(self, read: Pieces) -> tuple[Array, Array]:
+        """Return whether each sample is served, and how many of its tokens are."""
+        is_skipped = self._too_long(read) & (self.limits.oversize == "skip")
+        most = self.longest if self.limits.oversize == "truncate" else np.inf
+        return ~is_skipped, np.where(is_skipped, 0, np.minimum(read.tokens, most))
 
-    def _key(self, source: int, shard: int, position: int, sample: Any) -> Hashable:
-        assert self.group_by is not None
-        try:
-            key = look_up(self.group_by, sample)
-            key = key.item() if hasattr(key, "item") else key  # a tensor hashes by its address
-            hash(key)
-        except Exception as error:
-            raise failure("group_by", self.catalog.where(source, shard, position), error) from error
-        return key
-
-    def _pieces(self, piece: Piece, too_long: bool) -> list[Piece]:
-        """Return what is kept of `piece`, which still holds its whole sample."""
-        oversize = self.limits.oversize
-        if too_long and oversize == "skip":
-            return []
-        if too_long and oversize == "error":
-            raise ValueError(
-                f"{self._where(piece)} has length {piece.length}, which does not fit in a batch; "
-                "raise the limit, or set the policy's oversize to 'split', 'truncate' or 'skip'"
+    def fit(self, read: Pieces) -> Pieces:
+        """Return the pieces to serve, each with its own part of the sample."""
+        too_long, oversize = self._too_long(read), self.limits.oversize
+        if oversize == "error":
+            self._refuse(
+                read,
+                too_long,
+                "does not fit in a batch; raise the limit, or set the policy's oversize to "
+                "'split', 'truncate' or 'skip'",
             )
-        if not too_long or not self.cuts:
-            return [self._cut(piece, piece.start, piece.length)]
-        if not isinstance(piece.length, int):
-            raise ValueError(f"{self._where(piece)} has length {piece.length}, which cannot be cut")
-        stop = piece.start + piece.length
-        starts = range(piece.start, stop, self.longest) if oversize == "split" else [piece.start]
-        return [self._cut(piece, start, min(self.longest, stop - start)) for start in starts]
-
-    def _cut(self, piece: Piece, start: int, length: Length) -> Piece:
-        if length == piece.whole:
-            return piece
+        pieces = read
+        if too_long.any() and oversize != "alone":
+            pieces = self._split(read) if self.cuts else read[np.flatnonzero(~too_long)]
+        partial = np.flatnonzero(field_sum(pieces.names["length"] != pieces.names["whole"]))
         key = None if callable(self.length) else self.length
-        try:
-            sample = cut_piece(piece.sample, piece.whole, start, start + length, key)
-        except ValueError as error:
-            raise ValueError(f"at {self._where(piece)}, {error}") from None
-        return piece._replace(start=start, length=length, sample=sample)
+        for at, (*place, whole, start, length) in zip(partial, pieces[partial].rows(), strict=True):
+            try:
+                pieces.samples[at] = cut_piece(
+                    pieces.samples[at], whole, start, start + length, key
+                )
+            except ValueError as error:
+                raise ValueError(f"at {self.where(*place)}, {error}") from None
+        return pieces
 
-    def _where(self, piece: Piece) -> str:
-        return self.catalog.where(piece.source, piece.shard, piece.position)
+    def _too_long(self, read: Pieces) -> Array:
+        if not read:
+            return np.zeros(0, bool)
+        if self.cuts:  # a regime may crop, or have no tier for, a length within the limits
+            return read.lengths > self.longest
+        return self.limits.too_long(self.limits.room(read.lengths))
+
+    def _split(self, read: Pieces) -> Pieces:
+        """Name the pieces of each sample: all of them, or to truncate, the first."""
+        lengths = read.lengths
+        self._refuse(read, (lengths > self.longest) & (lengths % 1 > 0), "cannot be cut")
+        most = None if self.limits.oversize == "split" else 1
+        counts = np.ceil(lengths / self.longest).astype(np.int64).clip(1, most)
+        pieces = read[np.repeat(np.arange(len(read)), counts)]
+        before = ranges(np.zeros_like(counts), counts) * self.longest
+        pieces.names["start"] += before
+        pieces.names["length"] = np.minimum(pieces.names["length"] - before, self.longest)
+        return pieces
+
+    def _refuse(self, read: Pieces, faulty: Array, fault: str) -> None:
+        for *place, _, _, length in read[np.flatnonzero(faulty)[:1]].rows():
+            raise ValueError(f"{self.where(*place)} has length {length}, which {fault}")

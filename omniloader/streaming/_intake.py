@@ -1,113 +1,119 @@
 """Filling a window from one source, or from a mix of them."""
 
-from collections.abc import Iterable, Iterator
-from concurrent.futures import CancelledError
+from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import chain
-from threading import Event
 
+import numpy as np
+
+from omniloader._checks import Array
 from omniloader.streaming._dealing import Part
-from omniloader.streaming._fitting import Entry, Fitting, Name, Piece, names_of, tokens_of
 from omniloader.streaming._interleaving import Interleaver
 from omniloader.streaming._place import Progress, parts_of
-from omniloader.streaming._readers import Readers
-from omniloader.streaming._reading import Chunk
 from omniloader.streaming._setup import Setup
+from omniloader.streaming._tables import Pieces
 from omniloader.streaming.sources import Mix
 
 
 class Intake:
     """This rank's samples, in an order that depends on `progress` alone."""
 
-    def __init__(self, setup: Setup, progress: Progress, readers: Readers, stopped: Event) -> None:
+    def __init__(
+        self, setup: Setup, progress: Progress, open_part: Callable[[int, Part], Iterator[Pieces]]
+    ) -> None:
         self._setup, self._owed, self._tokens = setup, list(progress.owed), progress.tokens
-        self._sources: list[Interleaver] = []
-        for i, shards in enumerate(setup.catalog.sources):
-            opener = partial(_open, setup.fitting, readers, stopped, i)
-            self._sources.append(
-                Interleaver(setup.dealer(i), progress.cursors[i], shards.interleave, opener)
+        self._sources = [
+            Interleaver(
+                setup.dealer(i), progress.cursors[i], each.interleave, partial(open_part, i)
             )
-        self._fruitful_laps = [cursor.lap for cursor in progress.cursors]
+            for i, each in enumerate(setup.catalog.sources)
+        ]
+        self._taps = [_Tap(setup, i, source) for i, source in enumerate(self._sources)]
 
     def progress(self) -> Progress:
         cursors = tuple(source.cursor() for source in self._sources)
         return Progress(cursors, tuple(self._owed), self._tokens)
 
-    def read(self, count: int) -> tuple[list[Piece], list[float]]:
+    def read(self, count: int) -> tuple[Pieces, Array]:
         """Return the pieces of `count` more samples, and the tokens skipped in each source."""
-        pieces: list[Piece] = []
-        skipped: list[float] = [0] * len(self._sources)
-        mix = self._setup.mix
-        for source, (span, kept) in self._mixed(mix) if mix else self._single():
-            pieces += kept
-            if len(kept) != 1 or kept[0].length != span[3]:
-                skipped[source] += tokens_of(span[3]) - _tokens_in(kept)
-            count -= bool(kept)
-            if not count:
-                break
-        return pieces, skipped
+        mix, fitting = self._setup.mix, self._setup.fitting
+        read = self._mixed(mix, count) if mix else self._sources[0].take(count)
+        skipped = read.tokens - fitting.kept(read)[1]
+        return fitting.fit(read), np.bincount(read.names["source"], skipped, len(self._sources))
 
-    def read_again(self, names: Iterable[Name]) -> dict[Name, Piece]:
-        """Return the pieces that a saved place holds, by name."""
-        wanted = set(names)
-        pieces: list[Piece] = []
-        for i, source in enumerate(self._sources):
-            for _, kept in source.read_again(parts_of(wanted, i)):
-                pieces += kept
-        found = dict(zip(names_of(pieces), pieces, strict=True))
-        if found.keys() != wanted:
+    def read_again(self, held: Pieces) -> Pieces:
+        """Return the pieces that a saved place names."""
+        names = held.rows()
+        read = Pieces.joined(
+            chunk
+            for i, source in enumerate(self._sources)
+            for chunk in source.read_again(parts_of(set(names), i))
+        )
+        found = self._setup.fitting.fit(read)
+        index = {name: i for i, name in enumerate(found.rows())}
+        if index.keys() != set(names):
             raise ValueError(
                 "the state holds samples that this policy cuts otherwise; to resume under other "
                 "settings, pass a list of every rank's state"
             )
-        return found
+        return found[np.array([index[name] for name in names], np.intp)]
 
-    def _single(self) -> Iterator[tuple[int, Entry]]:
-        while entry := self._sources[0].take():
-            yield 0, entry
-
-    def _mixed(self, mix: Mix) -> Iterator[tuple[int, Entry]]:
+    def _mixed(self, mix: Mix, count: int) -> Pieces:
         """Always read from the source that is furthest behind its share."""
-        shares = mix.shares(self._tokens)
-        while True:
-            if callable(mix.weights):
-                shares = mix.shares(self._tokens)
-            source = max((i for i, share in enumerate(shares) if share), key=self._owed.__getitem__)
-            entry = self._take_endlessly(source)
-            tokens = _tokens_in(entry[1])
-            amount = tokens if mix.by == "tokens" else bool(entry[1])
-            if amount:
-                self._fruitful_laps[source] = self._sources[source].lap
-            for i, share in enumerate(shares):
+        picks: list[int] = []
+        for _ in range(count):
+            if not picks or callable(mix.weights):
+                shares = {i: share for i, share in enumerate(mix.shares(self._tokens)) if share}
+            picks.append(max(shares, key=self._owed.__getitem__))
+            amount, tokens = self._taps[picks[-1]].draw()
+            for i, share in shares.items():
                 self._owed[i] += share * amount
-            self._owed[source] -= amount
+            self._owed[picks[-1]] -= amount
             self._tokens += tokens * self._setup.num_replicas
-            yield source, entry
+        by_source = Pieces.joined(tap.drawn() for tap in self._taps)
+        return by_source[np.argsort(np.argsort(picks, kind="stable"))]
 
-    def _take_endlessly(self, source: int) -> Entry:
-        interleaver = self._sources[source]
-        while not (entry := interleaver.take()):
-            dealer = self._setup.dealer(source)
+
+class _Tap:
+    """A source of a mix, drawn from sample by sample and lap after lap."""
+
+    def __init__(self, setup: Setup, source: int, interleaver: Interleaver) -> None:
+        self._setup, self._source, self._interleaver = setup, source, interleaver
+        self._fruitful_lap = interleaver.lap
+        self._taken: list[Pieces] = []
+        self._ahead: Iterator[tuple[float, float]] = iter(())
+        self._used = 0  # samples that were drawn, and are not yet taken from the interleaver
+
+    def draw(self) -> tuple[float, float]:
+        """Draw a sample. Return how much it counts towards the source's share, and its tokens."""
+        amount, tokens = next(self._ahead, None) or self._look_ahead()
+        self._used += 1
+        if amount:
+            self._fruitful_lap = self._interleaver.lap
+        return amount, tokens
+
+    def drawn(self) -> Pieces:
+        """Return the samples drawn since the last call."""
+        self._take()
+        taken, self._taken = self._taken, []
+        return Pieces.joined(taken)
+
+    def _take(self) -> None:
+        self._taken.append(self._interleaver.take(self._used))
+        self._ahead, self._used = iter(()), 0
+
+    def _look_ahead(self) -> tuple[float, float]:
+        setup, interleaver = self._setup, self._interleaver
+        self._take()
+        while not (ahead := interleaver.ahead()):
+            dealer = setup.dealer(self._source)
             # A rank's share of a lap may be empty by chance, but not this many times in a row.
-            if interleaver.lap - self._fruitful_laps[source] > 30 * (dealer.ranks - 1):
+            if interleaver.lap - self._fruitful_lap > 30 * (dealer.ranks - 1):
                 raise ValueError(
-                    f"source {self._setup.catalog.names[source]!r} of the Mix yields no tokens: "
+                    f"source {setup.catalog.names[self._source]!r} of the Mix yields no tokens: "
                     "it is empty, or all its samples are skipped"
                 )
-            interleaver.move_to(dealer.begin(interleaver.lap + 1, self._setup.seat))
-        return entry
-
-
-def _open(
-    fitting: Fitting, readers: Readers, stopped: Event, source: int, part: Part
-) -> Iterator[Entry]:
-    def fit(chunk: Chunk) -> list[Entry]:
-        if stopped.is_set():
-            raise CancelledError
-        return fitting.entries(source, part.shard, chunk)
-
-    return chain.from_iterable(map(fit, readers.open(source, part)))
-
-
-def _tokens_in(pieces: Iterable[Piece]) -> float:
-    return sum([tokens_of(piece.length) for piece in pieces])
+            interleaver.move_to(dealer.begin(interleaver.lap + 1, setup.seat))
+        samples, tokens = setup.fitting.kept(ahead)
+        amounts = samples if setup.mix and setup.mix.by == "samples" else tokens
+        self._ahead = zip(amounts.tolist(), tokens.tolist(), strict=True)
+        return next(self._ahead)

@@ -5,14 +5,19 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import TypeAlias
 
-from omniloader.streaming._dealing import Cursor, Dealer, Part, Span
-from omniloader.streaming._fitting import Entry
+import numpy as np
 
-Opener: TypeAlias = Callable[[Part], Iterator[Entry]]
+from omniloader.streaming._dealing import Cursor, Dealer, Part, Span
+from omniloader.streaming._tables import NO_PIECES, Pieces
+
+Opener: TypeAlias = Callable[[Part], Iterator[Pieces]]
 
 
 class Interleaver:
-    """Takes a sample from each of `width` open parts in turn, and can say where it stands."""
+    """Takes a sample from each of `width` open parts in turn, and can say where it stands.
+
+    Parts are closed and opened only between turns, so the order does not depend on the chunks.
+    """
 
     def __init__(self, dealer: Dealer, cursor: Cursor, width: int, open_part: Opener) -> None:
         self._dealer, self._width, self._open_part = dealer, width, open_part
@@ -24,32 +29,41 @@ class Interleaver:
         self._order = self._dealer.order(cursor.lap)
         self._queued = deque(map(_Feed, cursor.parts))
 
-    def take(self) -> Entry | None:
-        """Return the next sample, or None at the lap's end."""
-        while len(self._open) == self._width or self._top_up():
-            entry = self._open[0].take()
-            if entry:
-                self._open.rotate(-1)
-                return entry
-            self._open.popleft()
-        return None
+    def ahead(self) -> Pieces:
+        """Return the samples of the next few turns, or none at the lap's end."""
+        self._replace_finished()
+        turns = min((len(feed.ahead()) for feed in self._open), default=0)
+        by_part = Pieces.joined(feed.ahead()[:turns] for feed in self._open)
+        return by_part[np.arange(len(by_part)).reshape(len(self._open), turns).T.ravel()]
+
+    def take(self, count: int) -> Pieces:
+        """Return the next `count` samples, or fewer at the lap's end."""
+        taken = []
+        while count and (some := self.ahead()[:count]):
+            turns, extra = divmod(len(some), len(self._open))
+            for seat, feed in enumerate(self._open):
+                feed.advance(turns + (seat < extra))
+            self._open.rotate(-extra)
+            taken.append(some)
+            count -= len(some)
+        return Pieces.joined(taken)
 
     def cursor(self) -> Cursor:
         """Return what is left. It looks one sample ahead, so as to name no finished part."""
-        while self._open and not all(feed.peek() for feed in self._open):
-            self._open = deque(feed for feed in self._open if feed.peek())
-            self._top_up()
+        if self._open:
+            self._replace_finished()
         feeds = (*self._open, *self._queued)
         return Cursor(self.lap, self._next, tuple(feed.rest() for feed in feeds))
 
-    def read_again(self, wanted: Sequence[Part]) -> Iterator[Entry]:
+    def read_again(self, wanted: Sequence[Part]) -> Iterator[Pieces]:
         """Yield the spans of `wanted`. A shard that is to go on from there is read only once."""
         feeds = {feed.part.shard: feed for feed in islice(self._queued, self._width)}
         streams, closed = [], []
         for part in wanted:
             feed = feeds.get(part.shard)
             if feed and feed.part.spans and part.spans[-1][0] < feed.part.spans[0][0]:
-                streams.append(feed.start(self._open_part, before=part.spans))
+                feed.start(self._open_part, before=part.spans)
+                streams.append(feed.spans_before())
             else:
                 closed.append(part)
         for at in range(0, len(closed), self._width):
@@ -58,14 +72,19 @@ class Interleaver:
         for stream in streams:
             yield from stream
 
-    def _top_up(self) -> bool:
+    def _replace_finished(self) -> None:
+        self._top_up()
+        while not all(feed.ahead() for feed in self._open):
+            self._open = deque(feed for feed in self._open if feed.ahead())
+            self._top_up()
+
+    def _top_up(self) -> None:
         while len(self._open) < self._width and (self._queued or self._next < len(self._order)):
             if not self._queued:
                 self._queued.append(_Feed(Part(self._order[self._next])))
                 self._next += self._dealer.ranks
             self._open.append(self._queued.popleft())
             self._open[-1].start(self._open_part)
-        return bool(self._open)
 
 
 class _Feed:
@@ -73,30 +92,34 @@ class _Feed:
 
     def __init__(self, part: Part) -> None:
         self.part = part
-        self._entries: Iterator[Entry] = iter(())
-        self._started = False
-        self._head: Entry | None = None
-        self._taken = 0
+        self._chunks: Iterator[Pieces] | None = None
+        self._ahead = NO_PIECES
+        self._taken = 0  # negative while spans before the part's own are still to come
 
-    def start(self, open_part: Opener, before: tuple[Span, ...] = ()) -> Iterator[Entry]:
-        """Open the part, unless it is open, and return the entries of the spans `before` it."""
-        if not self._started:
-            self._entries = open_part(self.part._replace(spans=before + self.part.spans))
-            self._started = True
-        return islice(self._entries, len(before))
+    def start(self, open_part: Opener, before: tuple[Span, ...] = ()) -> None:
+        if self._chunks is None:
+            self._chunks = open_part(self.part._replace(spans=before + self.part.spans))
+            self._taken = -len(before)
 
-    def peek(self) -> Entry | None:
-        self._head = self._head or next(self._entries, None)
-        return self._head
+    def spans_before(self) -> Iterator[Pieces]:
+        while self._taken < 0:
+            some = self.ahead()[: -self._taken]
+            self.advance(len(some))
+            yield some
 
-    def take(self) -> Entry | None:
-        entry, self._head = self._head or next(self._entries, None), None
-        self._taken += 1
-        return entry
+    def ahead(self) -> Pieces:
+        """Return the next few samples, or none at the part's end."""
+        assert self._chunks is not None
+        self._ahead = self._ahead or next(self._chunks, NO_PIECES)
+        return self._ahead
+
+    def advance(self, count: int) -> None:
+        self._ahead = self._ahead[count:]
+        self._taken += count
 
     def rest(self) -> Part:
-        if self._head is None or self._taken < len(self.part.spans):
+        if not self._ahead or self._taken < len(self.part.spans):
             return self.part._replace(spans=self.part.spans[self._taken :])
         # With the next sample's length in it, the part can tell when its shard has changed.
-        span = self._head[0]
+        span = self._ahead[:1].rows()[0][2:]
         return self.part._replace(spans=(span,), start=span[0] + self.part.stride)

@@ -11,7 +11,6 @@ from typing import Any
 from omniloader._checks import Array
 from omniloader._core.seeding import epoch_seed
 from omniloader.streaming._background import Background, Signals
-from omniloader.streaming._fitting import Batch
 from omniloader.streaming._intake import Intake
 from omniloader.streaming._peers import connect
 from omniloader.streaming._place import Counts, Place
@@ -19,7 +18,7 @@ from omniloader.streaming._planner import Planner, Round
 from omniloader.streaming._readers import Readers
 from omniloader.streaming._reading import Reading
 from omniloader.streaming._setup import Setup
-from omniloader.streaming._workers import Workers
+from omniloader.streaming._workers import Job, Workers
 
 _MEMORY = 64  # how many batches back `consumed` can always reach
 
@@ -78,13 +77,13 @@ class Pass:
         self._peers = connect(setup, group, self._signals, workers.timeout)
         self._open_at_once = sum(source.interleave for source in setup.catalog.sources)
         # Each open part is read up to two chunks ahead, which is to be little beside a window.
-        chunk_size = max(1, min(256, setup.window // (8 * self._open_at_once)))
-        self._readers = Readers(Reading(setup.catalog, setup.fitting.length, chunk_size))
-        intake = Intake(setup, start.progress, self._readers, self._signals.stopped)
+        chunk_size = max(1, min(512, setup.window // (8 * self._open_at_once)))
+        self._readers = Readers(Reading(setup.catalog, setup.length, setup.group_by, chunk_size))
+        intake = Intake(setup, start.progress, self._readers.open)
         self._rounds = Background(
             Planner(setup, start, intake, self._peers).rounds(), self._signals
         )
-        self._unsent: deque[Batch] = deque()
+        self._unsent: deque[Job] = deque()
 
     @property
     def is_closed(self) -> bool:
@@ -97,7 +96,7 @@ class Pass:
         context = self._workers.context or multiprocessing
         self._readers.start(min(num_readers, self._open_at_once), context)
         purpose = f"workers of rank {setup.rank} from step {history.step}"
-        self._workers.start(self._next_batch, epoch_seed(setup.seed, history.epoch, purpose))
+        self._workers.start(self._next_job, epoch_seed(setup.seed, history.epoch, purpose))
         self._rounds.start()
         while True:
             if self._needs_round(history.step):
@@ -128,7 +127,7 @@ class Pass:
     def _needs_round(self, step: int) -> bool:
         return step == self.history.horizon and not self.history.is_complete
 
-    def _next_batch(self) -> Batch | None:
+    def _next_job(self) -> Job | None:
         if not self._unsent:
             self._add(self._rounds.poll())
         return self._unsent.popleft() if self._unsent else None
@@ -136,8 +135,8 @@ class Pass:
     def _add(self, new: Round | None) -> None:
         if new:
             self.history.add(new)
-            self._unsent += new.batches
-            new.batches.clear()  # so that each batch is freed once it is served
+            self._unsent += new.jobs
+            new.jobs.clear()  # so that each batch is freed once it is served
 
     def _report(self, end: Place) -> None:
         setup = self._setup

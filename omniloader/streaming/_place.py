@@ -1,16 +1,15 @@
 """Where a rank stands in a stream: a value that names samples, and holds none."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
-from typing import NamedTuple, TypeAlias
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from omniloader._checks import Array
 from omniloader.streaming._dealing import Cursor, Part, Span
-from omniloader.streaming._fitting import Name, tokens_of
 from omniloader.streaming._setup import Setup
+from omniloader.streaming._tables import NO_BATCHES, NO_PIECES, Batches, Pieces
 
 COUNTS = ("samples", "tokens", "skipped")
 Counts: TypeAlias = Array  # a row of COUNTS for each source
@@ -25,11 +24,17 @@ class Progress(NamedTuple):
 
 
 class Due(NamedTuple):
-    """A batch that this rank has read, with the step at which `rank` serves it."""
+    """Batches that this rank has read, each with the step and the rank that serve it."""
 
-    step: int
-    rank: int
-    names: tuple[Name, ...]
+    steps: Array
+    ranks: Array
+    batches: Batches
+
+    def only(self, which: Array) -> "Due":
+        return Due(self.steps[which], self.ranks[which], self.batches[which])
+
+
+NOTHING_DUE = Due(np.arange(0), np.arange(0), NO_BATCHES)
 
 
 class Place(NamedTuple):
@@ -43,24 +48,22 @@ class Place(NamedTuple):
     last: bool = False  # whether the epoch ends with this round
     finished: bool = False  # whether it has ended, and what it left out is counted
     windows: int = 0  # the number read in this epoch, which seeds the next
-    due: tuple[Due, ...] = ()  # batches to be served in this round
-    surplus: tuple[tuple[Name, ...], ...] = ()  # batches for later rounds
-    waiting: tuple[Name, ...] = ()  # pieces to be cut with the next window
+    due: Due = NOTHING_DUE  # batches to be served in this round
+    surplus: Batches = NO_BATCHES  # batches for later rounds
+    waiting: Pieces = NO_PIECES  # pieces to be cut with the next window
     left_out: int = 0  # the samples that all ranks leave, known in the last round
 
-    def held(self) -> Iterator[Name]:
-        """Yield all that this rank has read, and no rank has served."""
-        return chain(*(due.names for due in self.due), *self.surplus, self.waiting)
+    def held(self) -> Pieces:
+        """Return all that this rank has read, and no rank has served."""
+        return Pieces.joined([self.due.batches.pieces, self.surplus.pieces, self.waiting])
 
     def at(self, step: int, counts: Counts) -> "Place":
         """Return the place at a later step of the same round."""
-        due = tuple(due for due in self.due if due.step >= step)
-        place = self._replace(step=step, counts=counts, due=due)
+        place = self._replace(step=step, counts=counts, due=self.due.only(self.due.steps >= step))
         if self.finished or not (self.last and step == self.until):
             return place
-        counts = counts.copy()
-        for source, *_, length in place.held():
-            counts[source, COUNTS.index("skipped")] += tokens_of(length)
+        held, counts = place.held(), counts.copy()
+        np.add.at(counts[:, COUNTS.index("skipped")], held.names["source"], held.tokens)
         return place._replace(finished=True, counts=counts)
 
 
@@ -82,21 +85,21 @@ def redealt(places: Sequence[Place], setup: Setup) -> Place:
     step = max(place.step for place in places)
     if setup.presharded:
         places = [places[setup.rank]]
-    held = [name for place in places for name in place.held()]
+    held = Pieces.joined(place.held() for place in places)
+    names = held.rows()
     cursors = tuple(
-        setup.dealer(source).redeal(cursors, parts_of(held, source), setup.seat)
+        setup.dealer(source).redeal(cursors, parts_of(names, source), setup.seat)
         for source, cursors in enumerate(zip(*(p.progress.cursors for p in places), strict=True))
     )
     # What was held is read, and counted, again.
-    unread = sum(tokens_of(name[-1]) for name in held)
-    unread *= setup.num_replicas if setup.presharded else 1
+    unread = float(held.tokens.sum()) * (setup.num_replicas if setup.presharded else 1)
     tokens = max(0, sum(place.progress.tokens for place in places) / len(places) - unread)
     progress = Progress(cursors, (0,) * len(cursors), tokens)
     windows = max(place.windows for place in places)
     return Place(places[0].epoch, step, progress, counts, until=step, windows=windows)
 
 
-def parts_of(names: Iterable[Name], source: int) -> list[Part]:
+def parts_of(names: Iterable[tuple[Any, ...]], source: int) -> list[Part]:
     """Return a part for each shard that `names` have in `source`."""
     spans: dict[int, list[Span]] = defaultdict(list)
     for name in names:

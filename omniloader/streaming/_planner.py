@@ -1,19 +1,19 @@
 """A rank's rounds: read a window, cut it, agree with the other ranks, and deliver the batches."""
 
-from collections import ChainMap, defaultdict
-from collections.abc import Iterator, Sequence
-from itertools import chain, islice
-from typing import NamedTuple, TypeAlias
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from omniloader._checks import Array
-from omniloader.streaming._fitting import Batch, Piece, names_of, tokens_of
+from omniloader._core.plan import run_numbers
 from omniloader.streaming._intake import Intake
 from omniloader.streaming._peers import Alone, Line
-from omniloader.streaming._place import COUNTS, Counts, Due, Place
+from omniloader.streaming._place import COUNTS, NOTHING_DUE, Counts, Due, Place
 from omniloader.streaming._rounds import Offer, Verdict, even_out, stop_with_first
 from omniloader.streaming._setup import Setup
+from omniloader.streaming._tables import NO_BATCHES, NO_PIECES, Batches
 from omniloader.streaming._windows import (
     costs_of,
     cut_window,
@@ -21,15 +21,14 @@ from omniloader.streaming._windows import (
     split_batches,
     steps_by_cost,
 )
-
-Slot: TypeAlias = tuple[int, int, Batch]  # a step, the rank that serves it, and the batch
+from omniloader.streaming._workers import Job
 
 
 class Round(NamedTuple):
     """The place before a run of steps, their batches, and the counts before each and after all."""
 
     place: Place
-    batches: list[Batch]
+    jobs: list[Job]
     counts: Array
 
 
@@ -40,8 +39,8 @@ class Planner:
         self._setup, self._intake, self._peers = setup, intake, peers
         self._place = place
         self._counts = place.counts.copy()
-        self._ready: list[Batch] = []  # oldest first, so that none is carried over for long
-        self._waiting: list[Piece] = []
+        self._ready = NO_BATCHES  # oldest first, so that none is carried over for long
+        self._waiting = NO_PIECES
         self._is_starved = False  # a round had no steps for lack of this rank's batches
 
     def rounds(self) -> Iterator[Round]:
@@ -50,7 +49,7 @@ class Planner:
             self._check_ranks_agree()
             current = self._resumed_round()
             while not current.place.last:
-                if current.batches:
+                if current.jobs:
                     yield current
                 current = self._next_round()
             yield current
@@ -78,15 +77,19 @@ class Planner:
         if place.last and place.step == place.until:
             return Round(place, [], place.counts[None])
         pieces = self._intake.read_again(place.held())
-        self._ready = [[pieces[name] for name in names] for names in place.surplus]
-        self._waiting = [pieces[name] for name in place.waiting]
-        slots = [(step, rank, [pieces[name] for name in names]) for step, rank, names in place.due]
-        return self._delivered(slots, self._peers)
+        sizes = [len(place.due.batches.pieces), len(place.surplus.pieces)]
+        due, surplus, waiting = np.split(np.arange(len(pieces)), np.cumsum(sizes))
+        self._ready, self._waiting = (
+            Batches(pieces[surplus], place.surplus.offsets),
+            pieces[waiting],
+        )
+        batches = Batches(pieces[due], place.due.batches.offsets)
+        return self._delivered(place.due._replace(batches=batches), self._peers)
 
     def _next_round(self) -> Round:
         setup = self._setup
         self._fill()
-        offer = Offer(len(self._ready), sum(map(len, self._ready)), self._is_dry)
+        offer = Offer(len(self._ready), len(self._ready.pieces), self._is_dry)
         offers = self._peers.gather(offer)
         evens = setup.tail == "split" and not setup.mix and len(offers) > 1
         verdict = even_out(offers) if evens else stop_with_first(offers)
@@ -95,18 +98,18 @@ class Planner:
 
         self._ready = split_batches(self._ready, verdict.splits.count(setup.rank), setup.limits)
         line = self._peers if verdict.gifts else Alone()  # without gifts there is no more to say
-        slots = self._scheduled(self._allotted(verdict), line)
+        due = self._scheduled(self._allotted(verdict), line)
         self._place = self._place._replace(
             step=self._place.until,
             until=self._place.until + verdict.steps,
             last=verdict.last,
             counts=self._counts.copy(),
-            due=tuple(Due(step, rank, names_of(batch)) for step, rank, batch in slots),
-            surplus=tuple(map(names_of, self._ready)),
-            waiting=names_of(self._waiting),
+            due=due._replace(batches=due.batches.emptied()),
+            surplus=self._ready.emptied(),
+            waiting=self._waiting.emptied(),
             left_out=self._left_out() if verdict.last else 0,
         )
-        return self._delivered(slots, line)
+        return self._delivered(due, line)
 
     @property
     def _is_dry(self) -> bool:
@@ -116,20 +119,20 @@ class Planner:
     def _fill(self) -> None:
         """Read until a window of samples is held, and add their batches to those that are ready."""
         setup, place = self._setup, self._place
-        held = [sum([not piece.start for piece in batch]) for batch in self._ready]
-        wanted = setup.window if self._is_starved else setup.window - sum(held)
-        has_room = self._is_starved or wanted >= max([1, *held])  # for a whole batch at least
-        if self._is_dry or not has_room:
+        room = setup.window - np.count_nonzero(self._ready.pieces.names["start"] == 0)
+        # With room for less than a batch, the policy would have nothing to choose from.
+        if self._is_dry or not (self._is_starved or room >= self._ready.sizes.max(initial=1)):
             return
-        fresh, skipped = self._intake.read(wanted)
+        fresh, skipped = self._intake.read(setup.window if self._is_starved else int(room))
         self._counts[:, COUNTS.index("skipped")] += skipped
         self._place = place._replace(progress=self._intake.progress(), windows=place.windows + 1)
         name = f"window {place.windows} of rank {setup.rank}"
         fresh = shuffled(fresh, setup.seed_for(place.epoch, f"samples of {name}"))
         batches, self._waiting = cut_window(self._waiting, fresh, setup.policy, self._is_dry)
-        self._ready += shuffled(batches, setup.seed_for(place.epoch, f"batches of {name}"))
+        batches = shuffled(batches, setup.seed_for(place.epoch, f"batches of {name}"))
+        self._ready = Batches.joined([self._ready, batches])
 
-    def _allotted(self, verdict: Verdict) -> dict[int, list[Batch]]:
+    def _allotted(self, verdict: Verdict) -> dict[int, Batches]:
         """Take this round's batches from those that are ready, by the rank that serves them."""
         me = self._setup.rank
         gifts = [(gift.taker, gift.batches) for gift in verdict.gifts if gift.giver == me]
@@ -138,46 +141,46 @@ class Planner:
             lots[taker], self._ready = self._ready[:count], self._ready[count:]
         return lots
 
-    def _scheduled(self, lots: dict[int, list[Batch]], line: Line) -> list[Slot]:
+    def _scheduled(self, lots: dict[int, Batches], line: Line) -> Due:
         """Give each batch its step. A rank orders by cost all that it gets, from whichever rank."""
         setup, first = self._setup, self._place.until
-        if not setup.shuffle and setup.num_replicas == 1:
-            return [(step, 0, batch) for step, batch in enumerate(lots[0], first)]
-        coming = line.swap({taker: costs_of(lot, setup.limits) for taker, lot in lots.items()})
-        seed = setup.seed_for(self._place.epoch, "steps")
-        steps = iter(steps_by_cost(list(chain(*coming.values())), first, seed))
-        granted = line.swap({giver: list(islice(steps, len(c))) for giver, c in coming.items()})
-        return [
-            (step, taker, batch)
-            for taker, lot in lots.items()
-            for step, batch in zip(granted[taker], lot, strict=True)
-        ]
+        if setup.shuffle or setup.num_replicas > 1:
+            costs = line.swap({taker: costs_of(lot, setup.limits) for taker, lot in lots.items()})
+            seed = setup.seed_for(self._place.epoch, "steps")
+            given = steps_by_cost(list(costs.values()), first, seed)
+            steps = line.swap(dict(zip(costs, given, strict=True)))
+        else:
+            steps = {0: first + np.arange(len(lots[0]))}
+        return Due(
+            np.concatenate([steps[taker] for taker in lots]),
+            np.repeat(list(lots), [len(lot) for lot in lots.values()]),
+            Batches.joined(lots.values()),
+        )
 
     def _left_out(self) -> int:
         """Return how many samples all ranks leave, counting what is unread as one a rank."""
         unread = 0 if self._is_dry else len(self._waiting) + 1
-        return sum(self._peers.gather(sum(map(len, self._ready)) + unread))
+        return sum(self._peers.gather(len(self._ready.pieces) + unread))
 
-    def _delivered(self, slots: Sequence[Slot], line: Line) -> Round:
+    def _delivered(self, due: Due, line: Line) -> Round:
         """Send each batch to the rank that serves it, and return the round of those received."""
-        parcels: dict[int, dict[int, Batch]] = defaultdict(dict)
-        for step, taker, batch in slots:
-            parcels[taker][step] = batch
-        by_step = ChainMap(*line.swap(parcels).values())
-        batches = [by_step[step] for step in range(self._place.step, self._place.until)]
+        parcels = {rank: due.only(due.ranks == rank) for rank in set(due.ranks.tolist())}
+        received = [NOTHING_DUE, *line.swap(parcels).values()]
+        steps = np.concatenate([parcel.steps for parcel in received])
+        batches = Batches.joined(parcel.batches for parcel in received)[np.argsort(steps)]
         counts = _running_counts(self._counts, batches)
         self._counts = counts[-1].copy()
-        return Round(self._place, batches, counts)
+        names, samples = batches.pieces.names, batches.pieces.samples.tolist()
+        jobs = [(names[a:b], samples[a:b]) for a, b in pairwise(batches.offsets.tolist())]
+        return Round(self._place, jobs, counts)
 
 
-def _running_counts(before: Counts, batches: Sequence[Batch]) -> Array:
+def _running_counts(before: Counts, batches: Batches) -> Array:
     """Return the counts before each batch and after all. A sample counts with its first piece."""
-    pieces = [piece for batch in batches for piece in batch]
-    steps = np.repeat(np.arange(1, len(batches) + 1), np.fromiter(map(len, batches), np.intp))
-    cells = (steps, np.array([piece.source for piece in pieces], np.intp))
-    counts = np.zeros((len(batches) + 1, *before.shape))
-    counts[0] = before
-    samples, tokens, _ = counts.transpose(2, 0, 1)
-    np.add.at(samples, cells, [not piece.start for piece in pieces])
-    np.add.at(tokens, cells, [tokens_of(piece.length) for piece in pieces])
-    return counts.cumsum(axis=0)
+    names, shape = batches.pieces.names, (1 + len(batches), len(before))
+    cells = (1 + run_numbers(batches.offsets)) * len(before) + names["source"]
+    added = np.zeros((*shape, len(COUNTS)))
+    for count, amounts in [("samples", names["start"] == 0), ("tokens", batches.pieces.tokens)]:
+        added[..., COUNTS.index(count)] = np.bincount(cells, amounts, np.prod(shape)).reshape(shape)
+    added[0] = before
+    return added.cumsum(axis=0)

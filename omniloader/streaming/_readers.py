@@ -6,6 +6,7 @@ import signal
 import threading
 import traceback
 from collections.abc import Iterator
+from concurrent.futures import CancelledError
 from itertools import count
 from multiprocessing import parent_process
 from multiprocessing.connection import Connection, wait
@@ -15,7 +16,8 @@ from typing import Any
 import torch
 
 from omniloader.streaming._dealing import Part
-from omniloader.streaming._reading import Chunk, Reading
+from omniloader.streaming._reading import Reading
+from omniloader.streaming._tables import Pieces
 
 
 class Readers:
@@ -25,20 +27,28 @@ class Readers:
         self._reading = reading
         self._readers: list[_Reader] = []
         self._tickets = count()
+        self._is_closed = False
 
     def start(self, processes: int, context: Any) -> None:
         for _ in range(processes):
             self._readers.append(_Reader(self._reading, context))
 
-    def open(self, source: int, part: Part) -> Iterator[Chunk]:
+    def open(self, source: int, part: Part) -> Iterator[Pieces]:
         if not self._readers:
-            return self._reading.chunks(source, part)
+            return self._until_closed(self._reading.chunks(source, part))
         reader = min(self._readers, key=lambda reader: reader.open_parts)
         return reader.open(next(self._tickets), source, part)
 
     def close(self) -> None:
+        self._is_closed = True
         for reader in self._readers:
             reader.close()
+
+    def _until_closed(self, chunks: Iterator[Pieces]) -> Iterator[Pieces]:
+        for chunk in chunks:
+            if self._is_closed:
+                raise CancelledError
+            yield chunk
 
 
 class _Reader:
@@ -47,13 +57,13 @@ class _Reader:
     def __init__(self, reading: Reading, context: Any) -> None:
         self.open_parts = 0
         self._catalog = reading.catalog
-        self._replies: dict[int, Chunk | Exception] = {}
+        self._replies: dict[int, Pieces | Exception | None] = {}
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(reading, theirs), daemon=True)
         with theirs:
             self._process.start()
 
-    def open(self, ticket: int, source: int, part: Part) -> Iterator[Chunk]:
+    def open(self, ticket: int, source: int, part: Part) -> Iterator[Pieces]:
         self.open_parts += 1
         self._ask(ticket, source, part)
         return self._chunks(ticket, source, part.shard)
@@ -62,7 +72,7 @@ class _Reader:
         self._process.kill()  # it may have inherited a handler that ignores a gentler signal
         self._process.join()
 
-    def _chunks(self, ticket: int, source: int, shard: int) -> Iterator[Chunk]:
+    def _chunks(self, ticket: int, source: int, shard: int) -> Iterator[Pieces]:
         while chunk := self._reply(ticket, source, shard):
             self._ask(ticket)
             yield chunk
@@ -74,7 +84,7 @@ class _Reader:
         except OSError:
             return  # the process is dead, which `_reply` reports with the shard's name
 
-    def _reply(self, ticket: int, source: int, shard: int) -> Chunk:
+    def _reply(self, ticket: int, source: int, shard: int) -> Pieces | None:
         try:
             while ticket not in self._replies:
                 self._replies.update(pickle.loads(self._pipe.recv_bytes()))
@@ -95,13 +105,13 @@ def _serve(reading: Reading, pipe: Connection) -> None:
     torch.set_num_threads(1)
     requests: SimpleQueue[Any] = SimpleQueue()
     threading.Thread(target=_listen, args=(pipe, requests), daemon=True).start()
-    parts: dict[int, Iterator[Chunk]] = {}
+    parts: dict[int, Iterator[Pieces]] = {}
     while True:
         ticket, *what = requests.get()
         if what:
             parts[ticket] = reading.chunks(*what)
         try:
-            chunk = next(parts[ticket], [])
+            chunk = next(parts[ticket], None)
             if not chunk:
                 del parts[ticket]
             # Plain pickle: torch's own would hold a file descriptor open for every tensor.

@@ -1,106 +1,119 @@
 """Reading and measuring the samples of a part: the work that reader processes can take over."""
 
-import math
 import reprlib
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any, TypeAlias
 
-from omniloader.streaming._dealing import Length, Part, Span
-from omniloader.streaming.sources import Shards
+import numpy as np
+
+from omniloader._checks import Array
+from omniloader._core.plan import field_sum
+from omniloader.streaming._catalog import Catalog, failure
+from omniloader.streaming._dealing import Part, Span
+from omniloader.streaming._tables import UNEQUAL_FIELDS, Pieces
 
 Key: TypeAlias = str | int | Callable[[Any], Any]
-Chunk: TypeAlias = list[tuple[Span, Any]]  # the spans that are wanted, each with its whole sample
 
+_END = object()
 _CHANGED = "a shard must yield the same samples each time, so restore it or start a new epoch"
-
-
-class Labels:
-    """Names shards and samples for errors. It holds only text, so any process can be sent it."""
-
-    def __init__(self, sources: Mapping[Any, Shards]) -> None:
-        self._shards = [list(map(_label, source.shards)) for source in sources.values()]
-        self._sources = [f" of source {name!r}" if len(sources) > 1 else "" for name in sources]
-
-    def __call__(self, source: int, shard: int, position: int | None = None) -> str:
-        place = f"shard {self._shards[source][shard]}{self._sources[source]}"
-        return place if position is None else f"position {position} of {place}"
-
-
-def _label(shard: Any) -> str:
-    # A list may be the samples themselves.
-    return reprlib.repr(shard) if isinstance(shard, list) else str(shard)[:500]
-
-
-class Catalog:
-    """A loader's sources, by number."""
-
-    def __init__(self, sources: Mapping[Any, Shards]) -> None:
-        self.names, self.sources = tuple(sources), tuple(sources.values())
-        self.where = Labels(sources)
 
 
 @dataclass(frozen=True)
 class Reading:
-    """How parts are read: in chunks of `chunk_size` samples, each measured by `length`."""
+    """How parts are read: in chunks of `chunk_size` samples, each with its length and its key."""
 
     catalog: Catalog
     length: Key
+    group_by: Key | None
     chunk_size: int
 
-    def chunks(self, source: int, part: Part) -> Iterator[Chunk]:
-        wanted = self._wanted(source, part)
-        while chunk := list(islice(wanted, self.chunk_size)):
+    def chunks(self, source: int, part: Part) -> Iterator[Pieces]:
+        """Yield the part's pieces. Each still holds its whole sample."""
+        shard, spans, start, stride = part
+        samples = self._samples(source, shard, spans[0][0] if spans else start or 0)
+        yield from self._chunks_of_spans(source, shard, spans, samples)
+        if start is None:
+            return
+        turns = islice(samples, start - spans[-1][0] - 1 if spans else 0, None, stride)
+        while found := list(islice(turns, self.chunk_size)):
+            yield self._measured(source, shard, start + stride * np.arange(len(found)), found)
+            start += stride * len(found)
+
+    def _chunks_of_spans(
+        self, source: int, shard: int, spans: Sequence[Span], samples: Iterator[Any]
+    ) -> Iterator[Pieces]:
+        """Yield the spans' pieces, from `samples` that begin with the first span's."""
+        last = None
+        for at in range(0, len(spans), self.chunk_size):
+            positions, wholes, starts, lengths = zip(*spans[at : at + self.chunk_size], strict=True)
+            found = []
+            for position in positions:
+                if position != last:  # else it is another piece of the same sample
+                    gap = 0 if last is None else position - last - 1
+                    sample, last = next(islice(samples, gap, None), _END), position
+                if sample is _END:
+                    place = self.catalog.where(source, shard, position)
+                    raise ValueError(f"there is no longer a sample at {place}; {_CHANGED}")
+                found.append(sample)
+            chunk = self._measured(source, shard, np.array(positions), found)
+            for (_, _, position, now, _, _), before in zip(chunk.rows(), wholes, strict=True):
+                if now != before:
+                    place = self.catalog.where(source, shard, position)
+                    raise ValueError(f"{place} had length {before} and now has {now}; {_CHANGED}")
+            chunk.names["start"], chunk.names["length"] = starts, lengths
             yield chunk
 
-    def _wanted(self, source: int, part: Part) -> Iterator[tuple[Span, Any]]:
-        spans, turn = deque(part.spans), part.start
-        for position, sample in self._samples(source, part):
-            if position == turn or (spans and position == spans[0][0]):
-                try:
-                    length = measure(self.length, sample)
-                except Exception as error:
-                    place = self.catalog.where(source, part.shard, position)
-                    raise failure("length", place, error) from error
-                while spans and position == spans[0][0]:
-                    if length != spans[0][1]:
-                        raise ValueError(
-                            f"{self.catalog.where(source, part.shard, position)} had length "
-                            f"{spans[0][1]} and now has {length}; {_CHANGED}"
-                        )
-                    yield spans.popleft(), sample
-                if position == turn:
-                    turn += part.stride
-                    yield (position, length, 0, length), sample
-                elif turn is None and not spans:
-                    return
-        if spans:
-            place = self.catalog.where(source, part.shard, spans[0][0])
-            raise ValueError(f"there is no longer a sample at {place}; {_CHANGED}")
-
-    def _samples(self, source: int, part: Part) -> Iterator[tuple[int, Any]]:
+    def _samples(self, source: int, shard: int, first: int) -> Iterator[Any]:
+        """Yield a shard's samples from position `first` on."""
         shards = self.catalog.sources[source]
-        shard = shards.shards[part.shard]
-        first = part.spans[0][0] if part.spans else part.start or 0
-        position = first if shards.seek else 0
+        name, position = shards.shards[shard], first if shards.seek else 0
         try:
-            for sample in shards.read(shard, first) if shards.seek else shards.read(shard):
-                yield position, sample
+            for sample in shards.read(name, first) if shards.seek else shards.read(name):
+                if position >= first:
+                    yield sample
                 position += 1
         except Exception as error:
-            place = self.catalog.where(source, part.shard, position)
-            raise failure("read", place, error) from error
+            raise failure("read", self.catalog.where(source, shard, position), error) from error
+
+    def _measured(self, source: int, shard: int, positions: Array, samples: list[Any]) -> Pieces:
+        def each(what: str, function: Callable[[Any], Any], values: list[Any]) -> list[Any]:
+            results = []
+            try:
+                for value in values:
+                    results.append(function(value))
+            except Exception as error:
+                place = self.catalog.where(source, shard, positions[len(results)])
+                raise failure(what, place, error) from error
+            return results
+
+        values = each("length", _getter(self.length), samples)
+        if not set(map(type, values)) <= {int, float}:
+            values = each("length", _fields if callable(self.length) else _size, values)
+        try:
+            lengths = np.array(values, float)
+        except ValueError:
+            raise ValueError(UNEQUAL_FIELDS) from None
+        for at in np.flatnonzero(field_sum(~np.isfinite(lengths) | (lengths < 0))):
+            raise ValueError(
+                f"{self.catalog.where(source, shard, positions[at])} has length {values[at]}, "
+                "but a length must be finite and not negative"
+            )
+        chunk = Pieces.named(source, shard, positions, lengths, 0, lengths)
+        chunk.samples[:] = np.fromiter(samples, object, len(samples))
+        if self.group_by is not None:
+            keys = each("group_by", _hashable, each("group_by", _getter(self.group_by), samples))
+            chunk.keys[:] = np.fromiter(keys, object, len(keys))
+        return chunk
 
 
-def failure(what: str, place: str, error: Exception) -> RuntimeError:
-    return RuntimeError(f"{what} failed at {place}: {type(error).__name__}: {error}")
+def _getter(key: Key) -> Callable[[Any], Any]:
+    return key if callable(key) else partial(_look_up, key)
 
 
-def look_up(key: Key, sample: Any) -> Any:
-    if callable(key):
-        return key(sample)
+def _look_up(key: str | int, sample: Any) -> Any:
     try:
         return sample[key]
     except (LookupError, TypeError):
@@ -108,14 +121,16 @@ def look_up(key: Key, sample: Any) -> Any:
         raise ValueError(f"the sample has no key {key!r}; it has {has}") from None
 
 
-def measure(key: Key, sample: Any) -> Length:
-    """Return a sample's length. A key names a sequence or a number, a function gives numbers."""
-    value = look_up(key, sample)
-    if not callable(key):
-        return len(value) if type(value) is list or _is_sequence(value) else _number(value)
-    if type(value) is int or not _is_sequence(value) or isinstance(value, str | bytes):
+def _size(value: Any) -> float:
+    """Return the length that a key names: that of a sequence, or a number."""
+    return len(value) if type(value) is list or _is_sequence(value) else _number(value)
+
+
+def _fields(value: Any) -> float | list[float]:
+    """Return the length that a function gave: a number, or one for each field."""
+    if not _is_sequence(value) or isinstance(value, str | bytes):
         return _number(value)
-    fields = tuple(map(_number, value))
+    fields = list(map(_number, value))
     return fields if len(fields) > 1 else fields[0]
 
 
@@ -128,6 +143,10 @@ def _number(value: Any) -> float:
     value = value.item() if getattr(value, "ndim", None) == 0 else value
     if not isinstance(value, int | float):
         raise TypeError(f"a length must be a number, got {reprlib.repr(value)}")
-    if not 0 <= value < math.inf:
-        raise ValueError(f"a length must be finite and not negative, got {value}")
     return value
+
+
+def _hashable(key: Any) -> Hashable:
+    key = key.item() if hasattr(key, "item") else key  # a tensor hashes by its address
+    hash(key)
+    return key

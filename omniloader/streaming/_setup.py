@@ -1,22 +1,26 @@
 """All that decides a rank's batches, as one value."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from omniloader._core.limits import Limits
-from omniloader._core.policies import Buckets, Policy
+from omniloader._core.policies import Buckets, Policy, limits_of
 from omniloader._core.seeding import epoch_seed
+from omniloader.streaming._catalog import Catalog
 from omniloader.streaming._dealing import Dealer
 from omniloader.streaming._fitting import Fitting
-from omniloader.streaming._reading import Catalog
+from omniloader.streaming._reading import Key
 from omniloader.streaming.sources import Mix
 
 
 @dataclass(frozen=True)
 class Setup:
-    fitting: Fitting
+    catalog: Catalog
     mix: Mix | None
     policy: Policy
+    length: Key
+    group_by: Key | None
     window: int
     shuffle: bool
     seed: int
@@ -25,13 +29,13 @@ class Setup:
     num_replicas: int = 1
     rank: int = 0
 
-    @property
-    def catalog(self) -> Catalog:
-        return self.fitting.catalog
-
-    @property
+    @cached_property
     def limits(self) -> Limits:
-        return self.fitting.limits
+        return limits_of(self.policy)
+
+    @cached_property
+    def fitting(self) -> Fitting:
+        return Fitting(self.limits, self.length, self.catalog.where)
 
     @property
     def seat(self) -> int:
@@ -67,8 +71,8 @@ class Setup:
                 "policy": {"kind": type(self.policy).__name__, **self.limits.settings()},
                 "window": self.window,
                 "tail": self.tail,
-                "length": _described(self.fitting.length),
-                "group_by": _described(self.fitting.group_by),
+                "length": _described(self.length),
+                "group_by": _described(self.group_by),
                 "interleave": [each.interleave for each in sources],
                 "weights": mix and ("a function" if callable(mix.weights) else mix.shares(0)),
                 "by": mix and mix.by,

@@ -3,13 +3,16 @@
 import json
 import reprlib
 from collections.abc import Mapping, Sequence
+from itertools import starmap
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from omniloader._core.plan import offsets_of
 from omniloader.streaming._dealing import Cursor, Part
 from omniloader.streaming._place import Due, Place, Progress, redealt
 from omniloader.streaming._setup import Setup
+from omniloader.streaming._tables import Batches, Pieces
 
 State: TypeAlias = Mapping[str, Any]
 
@@ -24,15 +27,21 @@ _TYPES = {
     "settings": str,
     "place": str,
 }
+_SHOWN = ("epoch", "step", "finished")  # the rest of a place is one JSON string
 _ALL_STATES = "pass a list of every rank's state"
 
 
 def saved(place: Place, setup: Setup) -> dict[str, Any]:
-    fields = place._asdict() | place.progress._asdict() | {"counts": place.counts.tolist()}
-    del fields["progress"]
+    steps, ranks, due = place.due
+    fields = place._asdict() | {
+        "counts": place.counts.tolist(),
+        "due": [steps.tolist(), ranks.tolist(), due.sizes.tolist(), due.pieces.columns()],
+        "surplus": [place.surplus.sizes.tolist(), place.surplus.pieces.columns()],
+        "waiting": place.waiting.columns(),
+    }
     return {
         _VERSION: FORMAT,
-        **{name: fields.pop(name) for name in ("epoch", "step", "finished")},
+        **{name: fields.pop(name) for name in _SHOWN},
         "rank": setup.rank,
         "num_replicas": setup.num_replicas,
         "settings": json.dumps(setup.settings()),
@@ -147,18 +156,24 @@ def _settings(state: State) -> Any:
 
 def _place(state: State) -> Place:
     try:
-        fields = {name: _tuples(value) for name, value in json.loads(state["place"]).items()}
-        cursors = tuple(
-            Cursor(lap, index, tuple(Part(*part) for part in parts))
-            for lap, index, parts in fields.pop("cursors")
-        )
-        fields["progress"] = Progress(cursors, fields.pop("owed"), fields.pop("tokens"))
-        fields["due"] = tuple(Due(*due) for due in fields["due"])
-        fields["counts"] = np.array(fields["counts"], float)
-        fields |= {name: state[name] for name in ("epoch", "step", "finished")}
+        fields = json.loads(state["place"]) | {name: state[name] for name in _SHOWN}
+        cursors, owed, tokens = _tuples(fields["progress"])
+        cursors = [Cursor(lap, at, tuple(starmap(Part, parts))) for lap, at, parts in cursors]
+        steps, ranks, *due = fields["due"]
+        fields |= {
+            "progress": Progress(tuple(cursors), owed, tokens),
+            "counts": np.array(fields["counts"], float),
+            "due": Due(np.array(steps, np.int64), np.array(ranks, np.int64), _batches(*due)),
+            "surplus": _batches(*fields["surplus"]),
+            "waiting": Pieces.named(*fields["waiting"]),
+        }
         return Place(*(fields[name] for name in Place._fields))
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
+    except (ValueError, TypeError, KeyError) as error:
         raise ValueError(f"state is damaged: its place cannot be read ({error!r})") from None
+
+
+def _batches(sizes: list[int], columns: list[Any]) -> Batches:
+    return Batches(Pieces.named(*columns), offsets_of(sizes))
 
 
 def _tuples(value: Any) -> Any:

@@ -1,8 +1,6 @@
 """From a window of pieces to batches, and from batches to steps."""
 
-from collections import Counter
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import TypeVar
 
 import numpy as np
@@ -10,107 +8,101 @@ import numpy as np
 from omniloader._checks import Array
 from omniloader._core.cutting import cut_samples
 from omniloader._core.limits import Limits
-from omniloader._core.plan import offsets_of
+from omniloader._core.plan import ranges
 from omniloader._core.policies import Buckets, Policy, limits_of
 from omniloader._core.seeding import permutation
+from omniloader._core.sorting import runs_of
 from omniloader._core.splitting import split_costliest
-from omniloader.streaming._fitting import Batch, Piece, as_array
+from omniloader.streaming._tables import NO_BATCHES, NO_PIECES, Batches, Pieces
 
-T = TypeVar("T")
+T = TypeVar("T", Pieces, Batches)
 
 
-def shuffled(items: Sequence[T], seed: int | None) -> list[T]:
-    order = range(len(items)) if seed is None else permutation(len(items), seed).tolist()
-    return [items[i] for i in order]
+def shuffled(items: T, seed: int | None) -> T:
+    return items if seed is None else items[permutation(len(items), seed)]
 
 
 def cut_window(
-    waited: list[Piece], fresh: list[Piece], policy: Policy, is_last: bool
-) -> tuple[list[Batch], list[Piece]]:
+    waited: Pieces, fresh: Pieces, policy: Policy, is_last: bool
+) -> tuple[Batches, Pieces]:
     """Return a window's batches, and the pieces that wait for the next or, after the last, drop.
 
     No piece waits twice, so a rare key is not held back for ever.
     """
-    if isinstance(policy, Buckets):
-        keeps_all = is_last and not policy.drop_last
-        forced = 0 if is_last else len(waited)
-        size = 1 if keeps_all else policy.batch_size
-        pool, waiting = _without_remainders(waited + fresh, size, forced)
-        return _batches(pool, *_cut(pool, policy)[1:]), waiting
+    pool = Pieces.joined([waited, fresh])
+    groups = _numbered(pool.keys)
+    if isinstance(policy, Buckets) and (policy.drop_last or not is_last):
+        stays = _in_whole_batches(groups, policy.batch_size, 0 if is_last else len(waited))
+        batches, _ = _cut(pool[np.flatnonzero(stays)], groups[stays], policy)
+        return batches, pool[np.flatnonzero(~stays)]
 
-    pool = waited + fresh
-    lengths, order, offsets = _cut(pool, policy)
-    batches = _batches(pool, order, offsets)
+    batches, order = _cut(pool, groups, policy)
     if is_last or not batches:
-        return batches, []
-    limits = limits_of(policy)
-    fullness = limits.fullness(limits.room(lengths[order]), offsets)
-    least_full = {batches[i][0].key: i for i in np.argsort(-fullness, kind="stable").tolist()}
-    is_fresh = np.minimum.reduceat(order, offsets[:-1]) >= len(waited)
-    waits = {i for i in least_full.values() if fullness[i] < 1 and is_fresh[i]}
-    waiting = [piece for i in sorted(waits) for piece in batches[i]]
-    return [batch for i, batch in enumerate(batches) if i not in waits], waiting
+        return batches, NO_PIECES
+    limits, starts = limits_of(policy), batches.offsets[:-1]
+    fullness = limits.fullness(limits.room(batches.pieces.lengths), batches.offsets)
+    by_fullness = np.argsort(fullness, kind="stable")
+    least_full = by_fullness[np.unique(groups[order[starts[by_fullness]]], return_index=True)[1]]
+    waits = np.isin(np.arange(len(batches)), least_full) & (fullness < 1)
+    waits &= np.minimum.reduceat(order, starts) >= len(waited)
+    return batches[~waits], batches[waits].pieces
 
 
-def _without_remainders(pool: list[Piece], size: int, forced: int) -> tuple[Batch, list[Piece]]:
-    """Take the last pieces of each key out, so that the others make whole batches of `size`.
+def _numbered(keys: Array) -> Array:
+    """Return a number for each key, counting up in the order in which they first appear."""
+    numbers = {key: number for number, key in enumerate(dict.fromkeys(keys.tolist()))}
+    if len(numbers) < 2:
+        return np.zeros(len(keys), np.int64)
+    return np.array([numbers[key] for key in keys.tolist()])
+
+
+def _in_whole_batches(groups: Array, size: int, forced: int) -> Array:
+    """Return which pieces stay, if each group's last are taken out to leave batches of `size`.
 
     Choosing them before the cut keeps it from always being the longest samples that wait or drop.
-    A key that cannot fill one batch stays if it is among the first `forced` pieces.
+    A group that cannot fill one batch stays if it has one of the first `forced` pieces.
     """
-    counts = Counter([piece.key for piece in pool])
-    stay = {piece.key for piece in pool[:forced] if counts[piece.key] < size}
-    room = {key: count if key in stay else count - count % size for key, count in counts.items()}
-    kept: list[Piece] = []
-    taken: list[Piece] = []
-    for piece in pool:
-        room[piece.key] -= 1
-        (kept if room[piece.key] >= 0 else taken).append(piece)
-    return kept, taken
+    members, offsets = runs_of(groups)
+    starts, counts = offsets[:-1], np.diff(offsets)
+    must_stay = (counts < size) & (members[starts] < forced)
+    stays = np.zeros(len(groups), bool)
+    stays[members[ranges(starts, np.where(must_stay, counts, counts - counts % size))]] = True
+    return stays
 
 
-def _cut(pool: list[Piece], policy: Policy) -> tuple[Array, Array, Array]:
-    lengths = as_array([piece.length for piece in pool])
+def _cut(pool: Pieces, groups: Array, policy: Policy) -> tuple[Batches, Array]:
+    """Return the policy's batches, and where in `pool` their pieces were."""
     if not pool:
-        return lengths, np.arange(0), np.arange(1)
+        return NO_BATCHES, np.arange(0)
+    lengths = pool.lengths
     # Nothing is left to skip, but this also refuses a falling cost and a length without a tier.
-    limits_of(policy).skipped(lengths, np.array([piece.position for piece in pool]))
-    codes: dict[object, int] = {}
-    keys = [codes.setdefault(piece.key, len(codes)) for piece in pool]
-    group_by = np.array(keys) if len(codes) > 1 else None
-    return lengths, *cut_samples(policy, lengths, group_by=group_by)
+    limits_of(policy).skipped(lengths, pool.names["position"])
+    order, offsets = cut_samples(policy, lengths, group_by=groups if groups.any() else None)
+    return Batches(pool[order], offsets), order
 
 
-def _batches(pool: list[Piece], order: Array, offsets: Array) -> list[Batch]:
-    pieces = [pool[i] for i in order.tolist()]
-    return [pieces[start:stop] for start, stop in pairwise(offsets.tolist())]
+def costs_of(batches: Batches, limits: Limits) -> Array:
+    if not batches:
+        return np.zeros(0)
+    return limits.pricing.of_batches(limits.room(batches.pieces.lengths), batches.offsets)
 
 
-def _laid_out(batches: Sequence[Batch], limits: Limits) -> tuple[Array, Array]:
-    room = limits.room(as_array([piece.length for batch in batches for piece in batch]))
-    return room, offsets_of([len(batch) for batch in batches])
-
-
-def costs_of(batches: Sequence[Batch], limits: Limits) -> list[float]:
-    return limits.pricing.of_batches(*_laid_out(batches, limits)).tolist() if batches else []
-
-
-def split_batches(batches: list[Batch], extra: int, limits: Limits) -> list[Batch]:
+def split_batches(batches: Batches, extra: int, limits: Limits) -> Batches:
     """Return the same pieces in `extra` more batches."""
     if not extra:
         return batches
-    room, offsets = _laid_out(batches, limits)
-    costs = limits.pricing.of_batches(room, offsets)
-    offsets, _ = split_costliest(room, offsets, costs, extra, limits.pricing)
-    return _batches([piece for batch in batches for piece in batch], np.arange(len(room)), offsets)
+    room, costs = limits.room(batches.pieces.lengths), costs_of(batches, limits)
+    offsets, _ = split_costliest(room, batches.offsets, costs, extra, limits.pricing)
+    return Batches(batches.pieces, offsets)
 
 
-def steps_by_cost(costs: Sequence[float], first: int, seed: int | None) -> list[int]:
-    """Return the step, from `first` on, at which each batch is served.
+def steps_by_cost(lots: Sequence[Array], first: int, seed: int | None) -> list[Array]:
+    """Return the steps, from `first` on, at which to serve the batches with these lots of costs.
 
     Every step has a random number that all ranks know, and the lower it is, the cheaper the batch.
     So ranks serve batches of like cost together, nearly so even where their rounds do not align.
     """
+    costs = np.concatenate(lots)
     places = np.arange(len(costs))
     if seed is not None:
         bits = np.random.PCG64(seed)
@@ -118,4 +110,4 @@ def steps_by_cost(costs: Sequence[float], first: int, seed: int | None) -> list[
         places = np.argsort(bits.random_raw(len(costs)), kind="stable")
     steps = np.empty_like(places)
     steps[np.argsort(costs, kind="stable")] = first + places
-    return steps.tolist()
+    return np.split(steps, np.cumsum([len(lot) for lot in lots[:-1]], dtype=np.int64))

@@ -10,14 +10,16 @@ import pickle
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch.utils.data import DataLoader, Dataset
 from typing_extensions import override
 
-from omniloader.streaming._fitting import Batch, Piece
-from omniloader.streaming._reading import Labels, failure
+from omniloader._checks import Array
+from omniloader.streaming._catalog import Labels, failure
+
+Job: TypeAlias = tuple[Array, list[Any]]  # the names and the samples of one batch
 
 _NOT_FOR_STREAMS = ("batch_size", "batch_sampler", "sampler", "drop_last", "dataset")
 
@@ -48,9 +50,9 @@ class Workers:
         # With a generator of its own, DataLoader leaves torch's global one alone.
         self._generator = torch.Generator()
         options["generator"] = options.get("generator") or self._generator
-        self._jobs = _Jobs(num_workers)
+        self._jobs, self._work = _Jobs(num_workers), _Work(where, load, collate_fn)
         self._loader = DataLoader(
-            _Work(where, load, collate_fn),
+            self._work,
             batch_size=None,
             sampler=self._jobs,
             num_workers=num_workers,
@@ -59,13 +61,15 @@ class Workers:
         )
         self._results: Iterator[Any] = iter(())
 
-    def start(self, next_batch: Callable[[], Batch | None], seed: int) -> None:
-        self._jobs.next_batch = next_batch
+    def start(self, next_job: Callable[[], Job | None], seed: int) -> None:
+        self._jobs.next_job = next_job
         self._generator.manual_seed(seed)
         self._results = iter(self._loader)
 
     def get(self) -> Any:
-        """Return the next batch, which `next_batch` must have given or be able to give."""
+        """Return the next batch, which `next_job` must have given or be able to give."""
+        if not (self._loader.num_workers or self._loader.pin_memory):
+            return self._work[self._jobs.next_job()]  # a DataLoader would only add its overhead
         try:
             while True:
                 result = next(self._results)
@@ -78,7 +82,7 @@ class Workers:
 
     def stop(self) -> None:
         self._results = iter(())
-        self._jobs.next_batch = _no_batch
+        self._jobs.next_job = _no_job
 
 
 class _Jobs:
@@ -86,17 +90,17 @@ class _Jobs:
 
     def __init__(self, num_workers: int) -> None:
         self._num_workers = num_workers
-        self.next_batch: Callable[[], Batch | None] = _no_batch
+        self.next_job: Callable[[], Job | None] = _no_job
         self.are_real: deque[bool] = deque()
 
-    def __iter__(self) -> Iterator[Batch | bytes | None]:
+    def __iter__(self) -> Iterator[Job | bytes | None]:
         self.are_real.clear()
         while True:
-            batch = self.next_batch()
-            if batch:
+            job = self.next_job()
+            if job:
                 self.are_real.append(True)
                 # Plain pickle: torch's own would hold a file descriptor open for every tensor.
-                yield pickle.dumps(batch) if self._num_workers else batch
+                yield pickle.dumps(job) if self._num_workers else job
                 continue
             # A blank for every worker, so that timing does not decide which one gets a batch.
             for _ in range(self._num_workers or 1):
@@ -117,20 +121,17 @@ class _Work(Dataset[Any]):
     def __getitem__(self, job: Any) -> Any:
         if job is None:
             return None
-        batch: Batch = pickle.loads(job) if isinstance(job, bytes) else job
-        samples = list(map(self._loaded, batch)) if self._load else [each.sample for each in batch]
+        names, samples = pickle.loads(job) if isinstance(job, bytes) else job
+        if self._load:
+            for i, sample in enumerate(samples):
+                try:
+                    samples[i] = self._load(sample)
+                except Exception as error:
+                    raise failure("load", self._where(*names[i].item()[:3]), error) from error
         return self._collate_fn(samples) if self._collate_fn else samples
 
-    def _loaded(self, piece: Piece) -> Any:
-        assert self._load
-        try:
-            return self._load(piece.sample)
-        except Exception as error:
-            place = self._where(piece.source, piece.shard, piece.position)
-            raise failure("load", place, error) from error
 
-
-def _no_batch() -> None:
+def _no_job() -> None:
     return None
 
 

@@ -8,12 +8,12 @@ from typing import Any
 import torch.distributed as dist
 
 from omniloader._checks import one_of, whole_number, whole_number_or_none
-from omniloader._core.policies import Buckets, Policy, limits_of
+from omniloader._core.policies import Buckets, Policy
 from omniloader._run.ranks import resolve_rank
-from omniloader.streaming._fitting import Fitting
+from omniloader.streaming._catalog import Catalog
 from omniloader.streaming._pass import History, Pass
 from omniloader.streaming._place import COUNTS, Place, first_place
-from omniloader.streaming._reading import Catalog, Key
+from omniloader.streaming._reading import Key
 from omniloader.streaming._setup import Setup
 from omniloader.streaming._state import restored, saved
 from omniloader.streaming._workers import Workers
@@ -89,9 +89,11 @@ class StreamLoader:
         sources = mix.sources if mix else {0: source}
         catalog = Catalog({name: as_shards(each, presharded) for name, each in sources.items()})
         self._unranked = Setup(
-            Fitting(catalog, limits_of(policy), length, group_by),
+            catalog,
             mix,
             policy,
+            length,
+            group_by,
             whole_number("window", window),
             bool(shuffle),
             whole_number("seed", seed, 0),
@@ -253,7 +255,7 @@ class StreamLoader:
 
 
 def _check_arguments(setup: Setup, **functions: Any) -> None:
-    length, group_by, oversize = setup.fitting.length, setup.fitting.group_by, setup.limits.oversize
+    length, group_by, oversize = setup.length, setup.group_by, setup.limits.oversize
     for name, key in (("length", length), ("group_by", "" if group_by is None else group_by)):
         if not (callable(key) or isinstance(key, str | int)):
             raise TypeError(f"{name} must be a key or a function of a sample, got {key!r}")

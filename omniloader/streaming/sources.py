@@ -130,6 +130,11 @@ def as_shards(source: Any, presharded: bool) -> Shards:
     is_hugging_face_stream = hasattr(source, "num_shards") and hasattr(source, "shard")
     # `shard` would apply a split by node once more within each shard, so that one is read whole.
     if is_hugging_face_stream and not presharded:
+        if getattr(source, "_distributed", None):  # datasets has no public way to tell
+            raise ValueError(
+                "the dataset is split by node already, and splitting it again would lose samples; "
+                "leave split_dataset_by_node out, or pass presharded=True"
+            )
         return Shards(range(source.num_shards), partial(_read_one_of, source))
     return Shards([type(source).__name__], partial(_read_whole, source), interleave=1)
 

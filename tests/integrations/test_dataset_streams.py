@@ -49,6 +49,8 @@ def test_one_that_is_split_by_node_is_presharded(dataset):
     options = {"num_replicas": 2, "tail": "uneven", "presharded": True}
     loaders = [stream(split_dataset_by_node(dataset, r, 2), rank=r, **options) for r in range(2)]
     assert tokens(flat(loaders)) == tokens([KEPT])
+    with pytest.raises(ValueError, match="split by node already"):
+        loaders[0].replace(presharded=False)
 
 
 def test_it_can_be_mixed(dataset):

@@ -151,7 +151,7 @@ def a_restore_at_every_step_continues_batch_for_batch(group):
             unbroken = epochs(make(*options))
             matches, gifts = [], 0
             for i, (_, state) in enumerate(unbroken[: len(unbroken) // 2 + 2]):
-                gifts += any(due[1] != state["rank"] for due in json.loads(state["place"])["due"])
+                gifts += any(rank != state["rank"] for rank in json.loads(state["place"])["due"][1])
                 state = gathered(state, group) if i % 2 else state
                 matches.append(epochs(resumed(make(*options), state)) == unbroken[i + 1 :])
         assert all(flat(gathered(matches, group)))

@@ -1,0 +1,34 @@
+"""A loader's sources by number, and their names in errors."""
+
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+from omniloader.streaming.sources import Shards
+
+
+class Catalog:
+    def __init__(self, sources: Mapping[Any, Shards]) -> None:
+        self.names, self.sources = tuple(sources), tuple(sources.values())
+        self.where = Labels(sources)
+
+
+class Labels:
+    """Names shards and samples. It holds only text, so any process can be sent it."""
+
+    def __init__(self, sources: Mapping[Any, Shards]) -> None:
+        self._shards = [list(map(_label, source.shards)) for source in sources.values()]
+        self._sources = [f" of source {name!r}" if len(sources) > 1 else "" for name in sources]
+
+    def __call__(self, source: int, shard: int, position: int | None = None) -> str:
+        place = f"shard {self._shards[source][shard]}{self._sources[source]}"
+        return place if position is None else f"position {position} of {place}"
+
+
+def failure(what: str, place: str, error: Exception) -> RuntimeError:
+    return RuntimeError(f"{what} failed at {place}: {type(error).__name__}: {error}")
+
+
+def _label(shard: Any) -> str:
+    # A list may be the samples themselves.
+    return reprlib.repr(shard) if isinstance(shard, list) else str(shard)[:500]
