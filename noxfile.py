@@ -26,7 +26,7 @@ def frameworks(session):
 
 @nox.session
 def lint(session):
-    session.install("ruff~=0.17.8", "import-linter~=2.6")
+    session.install("ruff~=0.17.8", "import-linter~=2.18")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     session.run("lint-imports")

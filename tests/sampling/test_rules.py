@@ -1,0 +1,259 @@
+"""`group_by`, `together` and `apart`, alone and combined, under every policy and ranks."""
+
+from collections import Counter
+from itertools import groupby, islice
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+import omniloader as ol
+from tests.helpers import flat, padded_size, partitions, some_lengths
+
+
+class Fours(ol.Policy):
+    def cut(self, lengths):
+        order = np.argsort(lengths.reshape(len(lengths), -1).sum(axis=1), kind="stable")
+        return order, [*range(0, len(lengths), 4), len(lengths)]
+
+
+def area(lengths):
+    return lengths[:, 0] * lengths[:, 1]
+
+
+# Each policy, and whether it allows a batch of these lengths. Three samples always fit.
+ONE_FIELD = [
+    (ol.Buckets(4), lambda n: len(n) <= 4),
+    (ol.Buckets(5, remainder="spread"), lambda n: len(n) <= 5),
+    (ol.Budget(60), lambda n: len(n) * n.max() <= 60),
+    (ol.Budget(cost=np.square, max_cost=1200), lambda n: len(n) * n.max() ** 2 <= 1200),
+    (ol.Packs(60), lambda n: n.sum() <= 60),
+    (
+        ol.Packs(72, max_batch_size=5, regime=ol.NativeLength(8)),
+        lambda n: len(n) <= 5 and (n + -n % 8).sum() <= 72,
+    ),
+    (Fours(), lambda n: len(n) <= 4),
+]
+TWO_FIELDS = [
+    (ol.Buckets(4), lambda n: len(n) <= 4),
+    (ol.Budget((60, 70)), lambda n: (len(n) * n.max(axis=0) <= (60, 70)).all()),
+    (ol.Budget(cost=area, max_cost=1200), lambda n: len(n) * n.max(axis=0).prod() <= 1200),
+    (ol.Packs((60, 70)), lambda n: (n.sum(axis=0) <= (60, 70)).all()),
+]
+
+
+@st.composite
+def cases(draw, most=40):
+    """Lengths, a policy, its test, and rules that do not contradict each other."""
+    random = np.random.RandomState(draw(st.integers(0, 10**6)))
+    size, is_plain = draw(st.integers(1, most)), draw(st.booleans())
+    policy, fits = draw(st.sampled_from(ONE_FIELD if is_plain else TWO_FIELDS))
+    units = np.repeat(np.arange(size), random.randint(1, 4, size))[:size]
+    keys = {"together": units, "group_by": random.randint(3, size=size)[units]}
+    keys["apart"] = (random.randint(9, size=size)[units] + np.arange(size)) % draw(
+        st.integers(3, 12)
+    )
+    names = draw(st.sets(st.sampled_from(sorted(keys)), min_size=1))
+    order = random.permutation(size)
+    lengths = random.randint(1, 21, size if is_plain else (size, 2))
+    return lengths, policy, fits, {name: keys[name][order] for name in names}
+
+
+def keeps(rules, batch):
+    keys = {name: each[batch].tolist() for name, each in rules.items()}
+    runs = [key for key, _ in groupby(keys.get("together", []))]
+    return (
+        len(set(keys.get("group_by", []))) <= 1
+        and len(set(keys.get("apart", batch))) == len(batch)
+        and len(set(runs)) == len(runs)
+        and all(keys["together"].count(key) == (rules["together"] == key).sum() for key in runs)
+    )
+
+
+def check(batches, lengths, fits, rules):
+    assert sorted(flat(batches)) == list(range(len(lengths)))
+    assert all(fits(lengths[batch]) and keeps(rules, batch) for batch in batches)
+
+
+@settings(max_examples=400)
+@given(cases(), st.sampled_from([None, 20]), st.sampled_from([None, 13]))
+def test_rules_hold_under_every_policy(case, pool_size, window):
+    lengths, policy, fits, rules = case
+    window = None if "together" in rules else window
+    stream = ol.ShuffledSampler(len(lengths))
+    sampler = ol.PlannedBatchSampler(
+        stream, lengths, policy, pool_size=pool_size, window=window, **rules
+    )
+    count, batches = len(sampler), list(sampler)
+    check(batches, lengths, fits, rules)
+    assert count == len(batches)
+
+
+@settings(max_examples=200)
+@given(cases(most=60), st.integers(2, 3), st.booleans(), st.booleans())
+def test_rules_survive_ranks_and_resuming(case, world_size, same_group, replan):
+    lengths, policy, fits, rules = case
+    same_group = same_group and "group_by" in rules
+
+    def world(size, **options):
+        inner = ol.PlannedBatchSampler(
+            ol.ShuffledSampler(len(lengths)), lengths, policy, **rules, **options
+        )
+        return [
+            ol.DistributedBatchSampler(inner, size, r, same_group=same_group) for r in range(size)
+        ]
+
+    ranks = world(world_size)
+    try:
+        len(ranks[0])
+    except ValueError as error:
+        assume("whole steps" not in str(error))
+        raise
+    steps = list(zip(*ranks, strict=True))
+    check(flat(steps), lengths, fits, rules)
+    assert not same_group or all(len({*rules["group_by"][flat(step)]}) == 1 for step in steps)
+
+    assume(len(steps) > 1)
+    ranks[0].set_epoch(0)
+    next(iter(ranks[0]))
+    (alone,) = world(1, pool_size=20 if replan else None)
+    alone.load_state_dict(ranks[0].state_dict(), replan=replan)
+    check([*steps[0], *alone], lengths, fits, rules)
+
+
+@settings(max_examples=150)
+@given(cases(most=7))
+def test_the_count_is_close_to_the_brute_force_fewest(case):
+    lengths, policy, fits, rules = case
+    assume(not isinstance(policy, Fours))
+    together = rules.get("together", np.arange(len(lengths)))
+    fewest = min(
+        len(batches)
+        for batches in partitions(sorted(range(len(lengths)), key=together.__getitem__))
+        if all(fits(lengths[batch]) and keeps(rules, batch) for batch in batches)
+    )
+    count = len(ol.PlannedBatchSampler(range(len(lengths)), lengths, policy, **rules))
+    is_exact = set(rules) == {"group_by"} and lengths.ndim == 1 and not policy.packed
+    assert fewest <= count <= fewest + (not is_exact)
+
+
+def test_copies_stay_apart():
+    indices = [0, 0, 0, 1, 2, 3, 4, 5, 6]
+    batches = list(ol.LengthBucketBatchSampler(indices, range(7), 3, apart="copies"))
+    assert [(len(batch), batch.count(0)) for batch in batches] == [(3, 1)] * 3
+
+
+def test_copies_that_crowd_are_warned_of_once_and_random_meetings_are_not():
+    def sampler(multiplier, **options):
+        mix = ol.OmniSampler(ol.TemperatureStrategy([3000, 60], 3))
+        lengths = np.random.RandomState(0).rand(3060)
+        return ol.LengthBucketBatchSampler(mix, lengths, 16, multiplier, **options)
+
+    crowded = sampler(100)
+    with pytest.warns(UserWarning, match="apart='copies'"):
+        list(crowded)
+    crowded.set_epoch(1)
+    list(crowded), list(sampler(1))
+    apart = list(sampler(100, apart="copies"))
+    assert all(len(set(batch)) == len(batch) for batch in apart)
+    assert len(apart) <= 1.02 * len(crowded)
+
+
+def test_apart_still_saves_most_of_the_padding():
+    lengths, labels = some_lengths(3000, longest=200), some_lengths(3000, 1, longest=77)
+
+    def padded(multiplier, **options):
+        stream = ol.ShuffledSampler(3000)
+        return padded_size(
+            ol.LengthBucketBatchSampler(stream, lengths, 16, multiplier, **options), lengths
+        )
+
+    assert padded(1) - padded(100, apart=labels) > 0.9 * (padded(1) - padded(100))
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        list,
+        np.array,
+        lambda keys: torch.tensor(list(map(ord, keys))),
+        lambda keys: [-ord(k) * 10**12 for k in keys],
+    ],
+)
+def test_sources_do_not_share_a_batch(kind):
+    sources = list("ababababa")
+    batches = list(ol.LengthBucketBatchSampler(range(9), [1] * 9, 2, group_by=kind(sources)))
+    assert Counter("".join(sources[i] for i in batch) for batch in batches) == {
+        "aa": 2,
+        "bb": 2,
+        "a": 1,
+    }
+
+
+def test_drop_last_leaves_whole_batches_of_each_group():
+    sampler = ol.LengthBucketBatchSampler(
+        range(9), [1] * 9, 2, drop_last=True, group_by=list("aaaaabbbc"), shuffle=False
+    )
+    assert list(sampler) == [[0, 1], [2, 3], [5, 6]]
+
+
+def test_num_batches_never_splits_a_group():
+    def build(count):
+        return ol.PackingBatchSampler(
+            range(12), [1] * 12, 12, together=np.arange(12) // 3, num_batches=count
+        )
+
+    assert sorted(build(4)) == [[0, 1, 2], [3, 4, 5], [6, 7, 8], [9, 10, 11]]
+    with pytest.raises(ValueError, match="num_batches=5"):
+        len(build(5))
+
+
+@pytest.mark.parametrize("policy", [policy for policy, _ in ONE_FIELD])
+def test_a_group_over_the_limit_is_named(policy):
+    with pytest.raises(ValueError, match="6 samples with together key 'long'"):
+        len(ol.PlannedBatchSampler(range(7), [20] * 7, policy, together=["short", *["long"] * 6]))
+
+
+@pytest.mark.parametrize(
+    ("rules", "error", "message"),
+    [
+        ({"group_by": [0, 1]}, ValueError, "group_by has 2 keys, but lengths has 3"),
+        ({"apart": [0.5, 1, 2]}, TypeError, r"apart\[0\] is 0.5"),
+        ({"together": ["a", None, "b"]}, TypeError, r"together\[1\] is None"),
+        ({"group_by": "copies"}, TypeError, "got the string"),
+        ({"group_by": len}, TypeError, "list or an array"),
+        ({"together": list("aab"), "group_by": list("xyy")}, ValueError, "key 'a'.*'x' and 'y'"),
+        ({"together": list("aab"), "apart": [7, 7, 7]}, ValueError, "key 'a'.*apart key 7"),
+    ],
+)
+def test_bad_keys_are_named(rules, error, message):
+    with pytest.raises(error, match=message):
+        len(ol.LengthBucketBatchSampler(range(3), [1, 2, 3], 2, **rules))
+
+
+@pytest.mark.parametrize(
+    ("rules", "options", "message"),
+    [
+        ({}, {"same_group": True}, "unless the batch sampler has group_by"),
+        ({"group_by": list("aab")}, {"same_group": True, "tail": "uneven"}, "whole steps"),
+        ({"group_by": list("aab")}, {"same_group": True}, "key 'b' has only 1 samples"),
+        ({"group_by": list("aab")}, {"concatenate": True}, "against group_by"),
+        ({"apart": list("aab")}, {"concatenate": True}, "against apart"),
+    ],
+)
+def test_steps_that_would_break_a_rule_are_refused(rules, options, message):
+    inner = ol.LengthBucketBatchSampler(range(3), [1, 2, 3], 2, **rules)
+    with pytest.raises(ValueError, match=message):
+        len(ol.DistributedBatchSampler(inner, 2, 0, **options))
+
+
+def test_other_keys_are_refused_on_resuming():
+    def build(keys):
+        return ol.LengthBucketBatchSampler(range(40), [1] * 40, 4, group_by=keys)
+
+    saving = build(np.arange(40) % 2)
+    list(islice(saving, 2))
+    with pytest.raises(ValueError, match="group_by has changed"):
+        build(np.arange(40) % 3).load_state_dict(saving.state_dict(), replan=True)
