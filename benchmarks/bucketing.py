@@ -1,5 +1,6 @@
 """Bucketing beside transformers' LengthGroupedSampler: padding, time and memory."""
 
+import warnings
 from functools import partial
 
 import numpy as np
@@ -18,7 +19,16 @@ from common import (
 from torch.utils.data import BatchSampler
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
-from omniloader import LengthBucketBatchSampler, ShuffledSampler, padding_report, tune
+from omniloader import (
+    FixedWeightStrategy,
+    LengthBucketBatchSampler,
+    OmniSampler,
+    PackingBatchSampler,
+    ShuffledSampler,
+    TieredLength,
+    padding_report,
+    tune,
+)
 
 
 def ours(lengths, batch_size=32, **options):
@@ -72,6 +82,29 @@ def remainders(sizes):
                 row(f"{size:,}", kind, batch_size, *times)
 
 
+def hard_inputs(size):
+    header(
+        f"Hard inputs, over plain bucketing of {size:,} lengths", "input", "time", "ratio", "peak"
+    )
+    lengths, random = lognormal(size), np.random.RandomState(0)
+    floats, eight = random.lognormal(2, 0.5, size), random.randint(1, 512, (size, 8))
+    mix = OmniSampler(FixedWeightStrategy([size - 5, 5]))
+    spread = {"bucket_multiplier": None, "remainder": "spread"}
+    runs = {
+        "a tensor as the stream": epoch(
+            LengthBucketBatchSampler, torch.randperm(size), lengths, 32
+        ),
+        "half the mix from 5 samples": epoch(LengthBucketBatchSampler, mix, lengths, 32),
+        "packing float lengths": epoch(PackingBatchSampler, ShuffledSampler(size), floats, 200),
+        "spread, floats, batch 3": epoch(ours, floats, 3, **spread),
+        "eight fields": epoch(ours, eight),
+        "six tiers fitted to a tenth as many floats": lambda: TieredLength.fit(floats[::10], 6),
+    }
+    for name, run in runs.items():
+        plain, own = best_times(epoch(ours, lengths), run, rounds=3)
+        row(name, f"{own:.2f} s", f"{own / plain:.1f}x", f"{peak_bytes(run) / 1e6:.0f} MB")
+
+
 def tuning(size):
     header(f"tune() over {size:,} lengths", "options", "time", "in transformers epochs")
     lengths = lognormal(size)
@@ -83,8 +116,10 @@ def tuning(size):
 
 if __name__ == "__main__":
     args = arguments(__doc__)
+    warnings.simplefilter("ignore")
     padding(args.files)
     if args.sizes:
         speed(args.sizes)
-        remainders(args.sizes)
+        remainders(args.sizes[:1])
+        hard_inputs(args.sizes[0])
         tuning(args.sizes[0])

@@ -88,6 +88,9 @@ def _fill(loads: Array, limits: Array, keys: Array | None, count: int) -> tuple[
         packs = sort_pools(fullness)[: max(len(hand), _TRIES)]
         # Turning the packs round shows a refused sample another one each time.
         packs = np.roll(packs, -tries[hand[0]])[: len(hand)]
+        if len(limits) > 1 and len(fresh):
+            theirs = packs[len(refused) :]
+            theirs[:] = theirs[_opposites(loads[fresh] / limits, used[theirs] / limits)]
         fits = (used[packs] + loads[hand] <= limits).all(axis=1)
         if keys is not None:
             seats = keys[hand] + packs
@@ -101,3 +104,12 @@ def _fill(loads: Array, limits: Array, keys: Array | None, count: int) -> tuple[
         tries[hand] += 1
         refused = hand[~fits & (tries[hand] < _TRIES)]
     return np.concatenate(placed), np.concatenate(places)
+
+
+def _opposites(shares: Array, used: Array) -> Array:
+    """Return a pack for each sample: one that leans towards the other of two limits."""
+    second, first = np.argsort(shares.sum(axis=0), kind="stable")[-2:]
+    by_lean = np.argsort(used[:, second] - used[:, first], kind="stable")
+    matched = np.empty_like(by_lean)
+    matched[np.argsort(shares[:, first] - shares[:, second], kind="stable")] = by_lean
+    return matched

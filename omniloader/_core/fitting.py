@@ -28,16 +28,30 @@ def fit_units(
     keys = np.arange(len(costs)) if apart is None else apart
     order = sort_pools(costs.max() - costs)
     order = order[sort_pools(capacity[order])]
-    pooled = order[runs_of(pools[order])[0]]
-    batch_of = np.empty(len(order), np.int64)
-    sizes = np.diff(runs_of(pools)[1]).tolist()
-    batch_of[pooled], free = _first_fit(capacity[pooled], counts[pooled], keys[pooled], sizes)
-    if len(sizes) > 1:
+    batch_of, opened = np.empty(len(order), np.int64), 0
+    if pools[0] < pools[-1]:
+        pooled, sizes = order[runs_of(pools[order])[0]], np.diff(runs_of(pools)[1]).tolist()
+        batch_of[pooled], free = _first_fit(capacity[pooled], counts[pooled], keys[pooled], sizes)
         # Each pool leaves some batches open. Fitting their units again as one pool closes most.
-        left = order[free[batch_of[order]] >= counts.min()]
-        again, _ = _first_fit(capacity[left], counts[left], keys[left], [len(left)])
-        batch_of[left] = len(free) + again
+        order, opened = order[free[batch_of[order]] >= counts.min()], len(free)
+    if apart is not None:
+        order = order[_in_time(capacity[order], counts[order], apart[order])]
+    # A unit that came forward must leave room for longer ones to join it, if any can.
+    seats = np.maximum(np.minimum.accumulate(capacity[order][::-1])[::-1], counts[order])
+    batch_of[order] = opened + _first_fit(seats, counts[order], keys[order], [len(order)])[0]
     return runs_of(batch_of)
+
+
+def _in_time(capacity: Array, counts: Array, keys: Array) -> Array:
+    """Return an order in which a key's last `k` units come before the last `k` batches.
+
+    Otherwise, a key that is common among the shortest units ends in many small batches.
+    """
+    by_key, runs = runs_of(keys)
+    to_come = np.empty(len(keys))
+    to_come[by_key] = np.repeat(runs[1:], np.diff(runs)) - np.arange(len(keys))
+    batches_left = np.cumsum((counts / capacity)[::-1])[::-1]
+    return np.argsort(-np.maximum(batches_left, to_come * (to_come > 1)), kind="stable")
 
 
 def _first_fit(

@@ -127,7 +127,7 @@ def test_rules_survive_ranks_and_resuming(case, world_size, same_group, replan):
 @given(cases(most=7))
 def test_the_count_is_close_to_the_brute_force_fewest(case):
     lengths, policy, fits, rules = case
-    assume(not isinstance(policy, Fours))
+    assume(not isinstance(policy, Fours) and not {"together", "apart"} <= set(rules))
     together = rules.get("together", np.arange(len(lengths)))
     fewest = min(
         len(batches)

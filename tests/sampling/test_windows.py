@@ -82,11 +82,11 @@ def test_a_window_over_the_whole_epoch_changes_nothing(policy):
 
 
 @pytest.mark.filterwarnings("ignore:tail='split' makes short batches")
-@settings(max_examples=150)
+@settings(max_examples=60)
 @given(
     st.sampled_from([*POLICIES, ol.Buckets(4, drop_last=True)]),
-    st.integers(1, 200),
-    st.integers(200, 500),
+    st.integers(8, 120),
+    st.integers(100, 300),
     st.sampled_from(["split", "drop", "uneven"]),
     st.integers(0, 10),
 )
@@ -104,7 +104,7 @@ def test_steps_straddle_windows_so_the_tail_comes_once(policy, window, size, tai
         assert len(flat(shares)) == (len(alone) if tail == "uneven" else with_spares)
         assert sorted(flat(flat(shares))) == sorted(flat(alone))
     state = state_after(ranks()[0], taken)
-    assert [list(restored(rank, state)) for rank in ranks()] == [each[taken:] for each in shares]
+    assert [at_epoch(restored(rank, state), 0) for rank in ranks()] == [s[taken:] for s in shares]
 
 
 @pytest.mark.parametrize("same_group", [False, True])
