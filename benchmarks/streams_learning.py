@@ -18,7 +18,7 @@ from omniloader import Budget
 sys.path.append(str(Path(__file__).parent.parent / "examples"))
 import pretrain_stream as example
 
-TOKENS, SEEDS = 500_000, range(3)
+TOKENS, SEEDS = 1_000_000, range(3)
 
 
 class RandomBatches(Budget):
