@@ -5,7 +5,7 @@ Its frames are on the stack, though, so this module, and no other, reads framewo
 the stack. It imports no framework. Should one rename a function, the check that looks for it finds
 nothing and stays silent; the tests run each check against the real framework.
 
-Guards only warn or raise, except for two functions that say what they change and why.
+Guards only warn or raise, except for the functions that say what they change and why.
 """
 
 import inspect
@@ -14,10 +14,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from omniloader._run.cursor import Pass
+from omniloader._run.ranks import check_alone
 
 _ACCELERATE = "accelerate.data_loader"
+_FABRIC = "fabric.wrappers"  # of lightning or lightning_fabric
 _LIGHTNING = ".loops.fit_loop"  # of lightning.pytorch or pytorch_lightning
 _LIGHTNING_EVALUATION = ".loops.evaluation_loop"
+_LIGHTNING_SHARDING = "fabric.utilities.distributed"
 _STATEFUL = "stateful_dataloader.stateful_dataloader"
 _TRAINER = "transformers.trainer"
 _USE_WRAPPER = "use omniloader.integrations (see the docs page of your framework)"
@@ -30,6 +33,22 @@ def trainer_reads_len() -> bool:
         or _frame(_LIGHTNING_EVALUATION, "setup_data")
         or _frame(_TRAINER, "set_initial_training_values")
     )
+
+
+def estimates_steps() -> bool:
+    """Say whether Lightning is reading a length for `estimated_stepping_batches`.
+
+    This changes results. A schedule is made from that length, so it must hold for every epoch.
+    """
+    return bool(_frame(".trainer.trainer", "estimated_stepping_batches"))
+
+
+def lightning_fetcher() -> object:
+    """Return the part of Lightning that is asking a loader for an iterator, if one is.
+
+    This changes results. It tells training from validation, or a peek, on the same loader.
+    """
+    return _frame(".loops.fetchers", "__iter__", "__next__").get("self")
 
 
 def check_resume(start: int) -> None:
@@ -90,14 +109,20 @@ def warn_of_prefetched(count: int) -> None:
         )
 
 
-def check_pass(this: Pass, promised: int | None, shards: int) -> None:
+def check_pass(this: Pass, promised: int | None, shards: int, resumed_epoch: int) -> None:
     """Refuse a pass that the framework above would get wrong.
 
-    `promised` is the length that a trainer was told, and `shards` the number of ranks among
-    which the sampler has already shared the epoch.
+    `promised` is the length that a trainer was told, `shards` the number of ranks among which
+    the sampler has already shared the epoch, and `resumed_epoch` where a loaded state put it.
     """
     _check_dealing(this, shards)
     _check_skipping(this)
+    if this.epoch < resumed_epoch and _frame(_FABRIC, "__iter__"):
+        raise RuntimeError(
+            f"the sampler was resumed in epoch {resumed_epoch}, but Fabric counts from 0 and has "
+            f"set it to epoch {this.epoch}; instead of fabric.setup_dataloaders(loader), use "
+            "omniloader.integrations.fabric.FabricLoader"
+        )
     fit_loop = _frame(_LIGHTNING, "run").get("self")
     if promised is None or not (fit_loop or _frame(_TRAINER, "train")):
         return
@@ -105,16 +130,65 @@ def check_pass(this: Pass, promised: int | None, shards: int) -> None:
         raise RuntimeError(
             f"epoch {this.epoch} has {this.length} batches, but the trainer counted {promised} and "
             "holds every epoch to that, which loses samples or skips validation; "
-            "pin the count with the sampler's num_batches="
+            f"{_USE_WRAPPER}, or pin the count with the sampler's num_batches="
         )
     if fit_loop and fit_loop.trainer.training:
         _check_lightning_position(fit_loop, this.start)
         _check_lightning_sharding(fit_loop, shards)
 
 
+def check_dispatch(shards: int) -> None:
+    """Refuse to let Accelerate send one of `shards` shares to all its processes."""
+    if shards > 1 and _dispatches():
+        raise RuntimeError(
+            f"the data is already shared among {shards} ranks, and dispatch_batches=True would "
+            "train on the first rank's share alone; give an OmniSampler num_replicas=1, or "
+            f"{_USE_WRAPPER}"
+        )
+
+
+def check_omni_sampler(shards: int, assumed_alone: bool) -> None:
+    """Refuse an `OmniSampler` that would be sharded twice, or not at all."""
+    is_wrapped = _frame(_LIGHTNING_SHARDING, "reset", "__getitem__")
+    is_dealt = is_wrapped or _dealer() is not None or _dispatches()
+    if is_dealt and shards > 1:
+        raise RuntimeError(
+            f"this OmniSampler already shares its samples among {shards} ranks, and the framework "
+            "would shard them twice and lose data; give it num_replicas=1"
+        )
+    if assumed_alone and not is_dealt:
+        check_alone("OmniSampler")
+
+
+def check_stream(loader: object) -> None:
+    """Refuse a bare `StreamLoader` as Lightning's training data."""
+    fit_loop = _frame(_LIGHTNING, "setup_data").get("self")
+    if fit_loop and loader in fit_loop._combined_loader.flattened:
+        raise RuntimeError(
+            "Lightning reads ahead and saves only rank 0's state, so a resumed StreamLoader would "
+            "lose samples; wrap it in omniloader.integrations.lightning.LightningLoader"
+        )
+
+
+def _dealer() -> Any:
+    """Return the part of Accelerate that is dealing batches to several processes, if one is."""
+    dealer: Any = _frame(_ACCELERATE, "_iter_with_no_split", "_iter_with_split").get("self")
+    return dealer if dealer is not None and dealer.num_processes > 1 else None
+
+
+def _dispatches() -> bool:
+    loader = _frame(_ACCELERATE, "__iter__", having="slice_fn").get("self")
+    return loader is not None and loader.state.num_processes > 1
+
+
 def _check_dealing(this: Pass, shards: int) -> None:
-    dealer = _frame(_ACCELERATE, "_iter_with_no_split", "_iter_with_split").get("self")
-    if dealer is None or dealer.num_processes == 1:
+    if _dispatches():
+        warnings.warn(
+            "dispatch_batches=True joins the ranks' batches and cuts them anew, and repeats "
+            f"samples to even them out; to keep the batches as planned, {_USE_WRAPPER}",
+            stacklevel=2,
+        )
+    if (dealer := _dealer()) is None:
         return
     if shards > 1:
         raise RuntimeError(
@@ -156,7 +230,7 @@ def _check_lightning_position(fit_loop: Any, start: int) -> None:
     if mid_epoch and alone and done != start:
         raise RuntimeError(
             f"Lightning resumes at batch {done}, but the sampler at batch {start}, "
-            f"which loses samples; resume on as many devices as before, and {_USE_WRAPPER}"
+            f"which loses samples; {_USE_WRAPPER}"
         )
 
 

@@ -1,5 +1,6 @@
 """This process's place among the ranks, and the one collective that the samplers use."""
 
+import os
 from typing import TypeVar
 
 import torch.distributed as dist
@@ -12,6 +13,31 @@ T = TypeVar("T")
 def group_size() -> int:
     """Return the size of the default process group, or 0 where there is none."""
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 0
+
+
+def check_alone(name: str) -> None:
+    """Refuse to let `name` serve all the data, unasked, in one process of several."""
+    if group_size() > 1:
+        raise RuntimeError(
+            f"this {name} was built before the process group, and would give every rank all "
+            "the data; build it afterwards, or pass num_replicas and rank"
+        )
+    variable = _size_variable()
+    if variable and not group_size() and int(os.environ[variable]) > 1:
+        raise ValueError(
+            f"{variable} is {os.environ[variable]}, but there is no process group, so this {name} "
+            "would give every process all the data; call torch.distributed.init_process_group() "
+            "first, or pass num_replicas and rank (num_replicas=1 if each works on its own)"
+        )
+
+
+def _size_variable() -> str | None:
+    """Return the environment variable in which the launcher says how many processes it started."""
+    names = ["WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"]
+    # The shell of salloc and the script of sbatch see this one too, and each is a single process.
+    if "SLURM_PROCID" in os.environ and os.environ.get("ENVIRONMENT") != "BATCH":
+        names.append("SLURM_NTASKS")
+    return next((name for name in names if os.environ.get(name)), None)
 
 
 def resolve_rank(num_replicas: int | None, rank: int | None) -> tuple[int, int]:

@@ -34,6 +34,7 @@ class Runner:
         self.share, self.sharded = share or Share(), share is not None
         self.passes = Passes()
         self._restored: Cursor | None = None
+        self._resumed_epoch = 0
         self._counted = 0  # the coming epoch, as long as nobody has set one
         self._stamp = stream.request_stamp
         self._torch_seed: int | None = None  # fixed by the first pass, or by a loaded state
@@ -86,6 +87,7 @@ class Runner:
         return this.length
 
     def iterator(self) -> Iterator[list[int]]:
+        guards.check_dispatch(self._shards)
         replay, replayed = self._replay, self._replayed
         self._replay, self._replayed = None, []
         if replay and replay.discarded:
@@ -95,8 +97,10 @@ class Runner:
     def begin(self) -> Pass:
         """Start the coming pass."""
         this, planner, last = self.coming_pass(), self.planner, self.passes.last
-        shards = self.share.num_replicas if self.sharded else self.stream.shard_count(whole=False)
-        guards.check_pass(this, self._promised_len, shards)
+        shards = self._shards
+        guards.check_pass(this, self._promised_len, shards, self._resumed_epoch)
+        if not self.sharded:
+            self.stream.check_ranks()
         if shards > 1 and not (self.sharded or planner.has_known_count):
             self.tell(
                 f"the stream is sharded among {shards} ranks, which can get different numbers of "
@@ -163,6 +167,11 @@ class Runner:
         self._move_to(replace(cursor, course=Course(drawn, stretch)), stay=False)
 
     @property
+    def _shards(self) -> int:
+        """The number of ranks among which this sampler, or its stream, shares the epoch."""
+        return self.share.num_replicas if self.sharded else self.stream.shard_count(whole=False)
+
+    @property
     def _asked(self) -> bool:
         """Whether somebody has set the epoch since the last pass began or state was loaded."""
         return self.stream.request_stamp != self._stamp
@@ -175,7 +184,7 @@ class Runner:
 
     def _move_to(self, cursor: Cursor, stay: bool) -> None:
         """Make `cursor` the place. With `stay`, a finished epoch still gets its empty pass."""
-        epoch = self._epoch_after(cursor, stay)
+        self._resumed_epoch = epoch = self._epoch_after(cursor, stay)
         if self.stream.epoch is None:
             self._counted = epoch
         else:

@@ -57,8 +57,12 @@ class ArrayStream(Sampler[int], ABC):
         """Return the stream that a sampler reads if it shares the batches among ranks itself."""
         return self
 
+    def check_ranks(self) -> None:
+        """Refuse a pass in which this process would get the wrong share of the epoch."""
+
     @override
     def __iter__(self) -> Iterator[int]:
+        self.check_ranks()
         order = self.order_at(self.epoch)
         starts = range(0, len(order), _INDICES_AT_ONCE)
         return (i for start in starts for i in order[start : start + _INDICES_AT_ONCE].tolist())
@@ -114,6 +118,10 @@ class Stream:
     def shard_count(self, whole: bool) -> int:
         """Return among how many ranks the stream shares its epoch."""
         return getattr(self._read(whole), "num_replicas", 1)
+
+    def check_ranks(self) -> None:
+        if isinstance(self.sampler, ArrayStream):
+            self.sampler.check_ranks()
 
     def torch_seed(self, whole: bool) -> int | None:
         """Return the torch seed that the stream depends on. Ranks share no global one."""

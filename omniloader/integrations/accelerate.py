@@ -1,83 +1,75 @@
-"""omniloader's batch samplers under an `Accelerator`. Only its public interface is used."""
+"""omniloader's batch samplers and streams under an `Accelerator`, through its public interface."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
+import torch
 from accelerate import Accelerator
 from accelerate.data_loader import prepare_data_loader
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 from typing_extensions import override
 
-from omniloader.integrations._loader import (
-    CountingLoader,
-    check_loader,
-    sharded,
-    with_batch_sampler,
-)
+from omniloader.integrations._feeds import Feed, feed_of
+from omniloader.integrations._loader import check_loader
+from omniloader.integrations._looping import LoopLoader
+from omniloader.integrations._ranks import Ranks
+from omniloader.streaming.loader import StreamLoader
 
 __all__ = ["AccelerateLoader"]
 
 
-class AccelerateLoader(CountingLoader):
-    """What to use in place of `accelerator.prepare(loader)`.
+class AccelerateLoader(LoopLoader):
+    """Use this in place of `accelerator.prepare(loader)`.
 
-    It shards once, puts batches on the device, ends gradient accumulation with the epoch, and is
-    part of `save_state` and `load_state`. Each pass is the next epoch, unless one is set.
+    It shards the batches among the data-parallel ranks, puts them on the device, ends gradient
+    accumulation with the epoch, and is part of `save_state` and `load_state`. Each pass is the
+    next epoch, unless you call `set_epoch`. A peek with `next(iter(loader))` is not a pass.
 
     Args:
-        loader: A DataLoader over one of omniloader's batch samplers. One that is a
-            `DistributedBatchSampler` already is used as it is.
+        loader: A DataLoader over one of omniloader's batch samplers, or a `StreamLoader`. If you
+            have sharded it yourself, it is used as it is.
         accelerator: The accelerator of this process.
+        replan: Accept a mid-epoch checkpoint that has another batch size, budget or policy.
 
     Attributes:
-        batch_sampler: This rank's batch sampler, for `restore_order` and `step_totals`.
-        dataset: The loader's dataset.
+        dataset: The DataLoader's dataset.
     """
 
-    def __init__(self, loader: DataLoader[Any], accelerator: Accelerator) -> None:
-        check_loader(loader)
-        self.dataset = loader.dataset
-        self.batch_sampler = sharded(
-            loader.batch_sampler, accelerator.num_processes, accelerator.process_index
-        )
+    def __init__(
+        self,
+        loader: DataLoader[Any] | StreamLoader,
+        accelerator: Accelerator,
+        *,
+        replan: bool = False,
+    ) -> None:
+        check_loader(loader, replan)
+        super().__init__(feed_of(loader, Ranks.of_accelerator(accelerator), replan))
         # Told of one process, Accelerate does all that it does for a loader except shard it.
         self._prepared = prepare_data_loader(
-            with_batch_sampler(loader, self.batch_sampler),
+            # With its own generator, this DataLoader draws nothing from torch's global one.
+            DataLoader(_Batches(self._feed), None, collate_fn=_as_is, generator=torch.Generator()),
             accelerator.device,
             num_processes=1,
             process_index=0,
             put_on_device=accelerator.device_placement,
+            dispatch_batches=False,
             non_blocking=accelerator.non_blocking,
         )
-        self._served: int | None = None  # the epoch of a pass that nobody has moved on from
         accelerator.register_for_checkpointing(self)
 
-    @property
-    def epoch(self) -> int:
-        """The running epoch, else the coming one. After `load_state`, loop from here."""
-        epoch = self.batch_sampler.epoch
-        return epoch + 1 if epoch == self._served else epoch
+    @override
+    def _on_device(self, feed: Feed) -> Iterator[Any]:
+        return iter(self._prepared)
 
-    def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next pass."""
-        self.batch_sampler.set_epoch(epoch)
-        self._served = None
+
+class _Batches(IterableDataset[Any]):
+    def __init__(self, feed: Feed) -> None:
+        self._feed = feed
 
     @override
-    def __len__(self) -> int:
-        if self._served is not None:
-            self.set_epoch(self.epoch)
-        return super().__len__()
-
     def __iter__(self) -> Iterator[Any]:
-        epoch, self._served = self.epoch, None
-        self._prepared.set_epoch(epoch)  # or it would impose a count of its own
-        try:
-            yield from self._counted(self._prepared)
-        finally:
-            self._served = epoch
+        return iter(self._feed)
 
-    @override
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        super().load_state_dict(state)
-        self._served = None
+
+def _as_is(batch: Any) -> Any:
+    return batch

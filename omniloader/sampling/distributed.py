@@ -1,6 +1,5 @@
 """One global plan, shared out among ranks."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Literal
@@ -13,7 +12,7 @@ from omniloader._checks import Array, one_of, whole_number_or_none
 from omniloader._core.plan import widened
 from omniloader._core.planner import Grid, Planner
 from omniloader._core.steps import Share
-from omniloader._run.ranks import gather_from_ranks, group_size, resolve_rank
+from omniloader._run.ranks import check_alone, gather_from_ranks, group_size, resolve_rank
 from omniloader._run.runner import Runner
 from omniloader._run.settings import settings_of
 from omniloader.sampling._front import BatchSamplerFront
@@ -63,11 +62,8 @@ class DistributedBatchSampler(BatchSamplerFront):
     ) -> None:
         _check_shardable(batch_sampler)
         self._assumed_alone = num_replicas is None and not group_size()
-        if self._assumed_alone and int(os.environ.get("WORLD_SIZE", "1")) > 1:
-            raise ValueError(
-                f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but there is no process group; call "
-                "torch.distributed.init_process_group() first, or pass num_replicas and rank"
-            )
+        if self._assumed_alone:
+            check_alone("DistributedBatchSampler")
         self.batch_sampler, inner = batch_sampler, batch_sampler.runner
         self.num_replicas, self.rank = resolve_rank(num_replicas, rank)
         self.grid_size = whole_number_or_none("grid_size", grid_size) or self.num_replicas
@@ -85,11 +81,8 @@ class DistributedBatchSampler(BatchSamplerFront):
 
     @override
     def __iter__(self) -> Iterator[list[int]]:
-        if self._assumed_alone and group_size() > 1:
-            raise RuntimeError(
-                "this DistributedBatchSampler was built before the process group, and would give "
-                "every rank all the data; build it afterwards, or pass num_replicas and rank"
-            )
+        if self._assumed_alone:
+            check_alone("DistributedBatchSampler")
         if self.batch_sampler.runner.restored:
             raise RuntimeError(
                 "state was loaded into the wrapped batch sampler, where it has no effect; call "

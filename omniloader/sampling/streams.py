@@ -10,7 +10,8 @@ from omniloader._checks import Array, whole_number
 from omniloader._core.epochs import Order
 from omniloader._core.lazy import LazyOrder
 from omniloader._core.seeding import epoch_seed, permutation
-from omniloader._run.ranks import resolve_rank
+from omniloader._run import guards
+from omniloader._run.ranks import group_size, resolve_rank
 from omniloader._run.stream import ArrayStream, SizedSampler
 from omniloader.sampling.mixing import MixingStrategy
 
@@ -86,6 +87,17 @@ class OmniSampler(ArrayStream):
         self.num_replicas, self.rank = resolve_rank(num_replicas, rank)
         self.drop_last = drop_last
         self._rank_inferred = num_replicas is None and rank is None
+        self._assumed_alone = num_replicas is None and not group_size()
+
+    @override
+    def set_epoch(self, epoch: int) -> None:
+        # Under dispatch_batches=True, this is the only call that every process makes.
+        guards.check_dispatch(self.num_replicas)
+        super().set_epoch(epoch)
+
+    @override
+    def check_ranks(self) -> None:
+        guards.check_omni_sampler(self.num_replicas, self._assumed_alone)
 
     def __len__(self) -> int:
         total = sum(self.strategy.counts_at(self.epoch))

@@ -9,7 +9,8 @@ import torch.distributed as dist
 
 from omniloader._checks import one_of, whole_number, whole_number_or_none
 from omniloader._core.policies import Buckets, Policy
-from omniloader._run.ranks import resolve_rank
+from omniloader._run import guards
+from omniloader._run.ranks import check_alone, group_size, resolve_rank
 from omniloader.streaming._catalog import Catalog
 from omniloader.streaming._pass import History, Pass
 from omniloader.streaming._place import COUNTS, Place, first_place
@@ -161,6 +162,9 @@ class StreamLoader:
         }
 
     def __iter__(self) -> Iterator[Any]:
+        guards.check_stream(self)
+        if self._arguments["num_replicas"] is None and not group_size():
+            check_alone("StreamLoader")
         self._stop()
         running = Pass(self._setup(), self._start(), self._workers, self._arguments["group"])
         self._running, self._history, self._asked = running, running.history, None

@@ -121,8 +121,7 @@ def scenarios(folder, devices):
         folder / "varying", varying, 2, devices, 5, reload_dataloaders_every_n_epochs=1
     )
     assert len(set(counts)) > 1
-    with pytest.raises(RuntimeError, match="num_batches="):
-        fit(Recorder(varying), devices, max_epochs=5)
+    check_resumes(folder / "unpinned", varying, 0, devices, 5)
     check_resumes(folder / "pinned", lambda: varying(num_batches=20), 0, devices, 5)
 
 

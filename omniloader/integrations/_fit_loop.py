@@ -1,0 +1,116 @@
+"""Everything that reads or changes the inside of Lightning's training loop.
+
+Lightning reads a loader's length once, perhaps before it has restored a checkpoint, and works
+out from its own counters where a resumed run goes on. No public hook corrects either, so this
+module does, at the start of each epoch. The tests run it on the oldest and newest Lightning.
+"""
+
+import math
+from collections.abc import Sized
+from typing import Any
+
+from omniloader.integrations._feeds import State
+
+
+class FitLoop:
+    """A view of `trainer.fit_loop`."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer, self._loop = trainer, trainer.fit_loop
+        self._epochs, self._batches = (
+            self._loop.epoch_progress,
+            self._loop.epoch_loop.batch_progress,
+        )
+
+    @property
+    def loaders(self) -> list[Any]:
+        combined = self._loop._combined_loader
+        return combined.flattened if combined is not None else []
+
+    @property
+    def fetcher(self) -> object:
+        """What iterates the training loaders. Each setup of the data makes a new one."""
+        return self._loop._data_fetcher
+
+    @property
+    def epoch(self) -> int:
+        """The running or the next epoch. `trainer.current_epoch` can be stale after a resume."""
+        return self._epochs.current.processed
+
+    @property
+    def trained(self) -> int:
+        """The number of batches that were trained on in all epochs."""
+        return self._batches.total.processed
+
+    @property
+    def position(self) -> int:
+        """The number of batches that were trained on in this epoch."""
+        return self._batches.current.processed
+
+    @property
+    def is_resuming(self) -> bool:
+        return self._loop.is_resuming
+
+    @property
+    def states(self) -> list[tuple[Any, State]]:
+        """Each loader with its state in the checkpoint, until those have been loaded.
+
+        Lightning never loads them after `estimated_stepping_batches`, or at an epoch's end.
+        """
+        states = self._loop._combined_loader_states_to_load
+        stateful = [each for each in self.loaders if hasattr(each, "load_state_dict")]
+        return list(zip(stateful, states, strict=True)) if len(states) == len(stateful) else []
+
+    def drop_states(self) -> None:
+        self._loop._combined_loader_states_to_load = []
+
+    def has_more_of(self, state: State) -> int | None:
+        """Return the epoch that a checkpoint left open, if any. `state` is a loader's."""
+        if self._epochs.current.started > self.epoch:
+            return self.epoch
+        if state.get("finished", True) or self._batches.is_last_batch or not self.position:
+            return None
+        if state["epoch"] == self.epoch > 0:  # some resumed runs fail to count an epoch as started
+            return self.epoch
+        return self.epoch - 1  # max_steps or max_time stopped it, and Lightning counted it as done
+
+    def resume_within(self, epoch: int) -> None:
+        for count in (self._epochs.current, self._epochs.total):
+            count.ready = count.started = epoch + 1
+            count.processed = count.completed = epoch
+        self._loop.restarting = True
+        self._loop.update_restart_stage()
+
+    def resume_before(self, epoch: int) -> None:
+        """Start `epoch` afresh. Lightning would keep the batch count of the one before."""
+        for count in (self._epochs.current, self._epochs.total):
+            count.ready = count.started = count.processed = count.completed = epoch
+        if self._loop.epoch_loop.restarted_on_train_batch_end:
+            self._batches.increment_completed()
+            self._loop.epoch_loop.reset_restart_stage()
+        self._batches.reset_on_run()
+        self._loop.reset_restart_stage()
+
+    def move_to(self, position: int) -> None:
+        """Count `position` batches of this epoch as trained on."""
+        self._batches.current.increment_by(position - self.position)
+
+    def recount(self) -> None:
+        """Take the loaders' lengths for this epoch, and see that they get new iterators."""
+        trainer, loop, combined = self._trainer, self._loop, self._loop._combined_loader
+        combined.limits = [self._limit(each) for each in self.loaders]
+        if not trainer.current_epoch or loop.is_resuming or loop.epoch_loop.restarting:
+            iter(loop._data_fetcher)  # in all other epochs Lightning does so itself
+        shortest = combined._mode == "min_size"
+        loop.max_batches = (min if shortest else max)(combined.limits)
+        share = trainer.val_check_interval
+        if isinstance(share, float) and trainer.val_check_batch and loop.max_batches < math.inf:
+            trainer.val_check_batch = max(1, int(loop.max_batches * share))
+
+    def _limit(self, loader: Sized) -> float:
+        limit = self._trainer.limit_train_batches
+        try:
+            length = len(loader)
+        except (TypeError, NotImplementedError):
+            return limit if isinstance(limit, int) else math.inf
+        return min(length, limit if isinstance(limit, int) else max(1, int(length * limit)))

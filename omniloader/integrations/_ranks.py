@@ -1,0 +1,57 @@
+"""Which part of the data a framework wants this process to read."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from omniloader._run.ranks import gather_from_ranks, group_size
+
+
+class Ranks(NamedTuple):
+    """The data-parallel ranks. Processes that share one model have the same `rank`."""
+
+    num_replicas: int = 1
+    rank: int = 0
+
+    @classmethod
+    def of_accelerator(cls, accelerator: Any) -> "Ranks":
+        """Return the ranks that `accelerator.prepare` would shard a loader among."""
+        config, deepspeed = accelerator.parallelism_config, accelerator.state.deepspeed_plugin
+        peers = config.tp_size * config.cp_size if config else 1
+        if deepspeed:
+            peers = deepspeed.get_value("tensor_parallel.autotp_size") or peers
+        return cls(accelerator.num_processes // peers, accelerator.process_index // peers)
+
+    @classmethod
+    def of_strategy(cls, strategy: Any) -> "Ranks":
+        """Return the ranks of the strategy of a Lightning `Trainer` or a `Fabric`."""
+        place = getattr(strategy, "distributed_sampler_kwargs", None)
+        return cls(place["num_replicas"], place["rank"]) if place else cls()
+
+    def check_agrees(self, name: str, num_replicas: int) -> None:
+        """Refuse a user's own sharding that would split up the processes of one model."""
+        if self.num_replicas < min(num_replicas, group_size()):
+            raise ValueError(
+                f"the {name} is sharded among {num_replicas} ranks, but the framework has only "
+                f"{self.num_replicas} data-parallel ranks, so processes that share a model would "
+                f"get different batches; pass num_replicas={self.num_replicas} and rank={self.rank}"
+            )
+
+    def group(self) -> "dist.ProcessGroup | None":
+        """Return a group with one process of each rank, unless the default group will do.
+
+        Every process must call it.
+        """
+        return _group(self, dist.group.WORLD) if 1 < self.num_replicas < group_size() else None
+
+
+@cache
+def _group(ranks: Ranks, world: object) -> "dist.ProcessGroup":
+    """Make the groups once for each `world`, since they are never freed."""
+    by_process = gather_from_ranks(ranks.rank, ranks.num_replicas)
+    peers = [
+        [process for process, rank in enumerate(by_process) if rank == each]
+        for each in range(ranks.num_replicas)
+    ]
+    return dist.new_subgroups_by_enumeration(list(map(list, zip(*peers, strict=True))))[0]
