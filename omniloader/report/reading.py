@@ -1,4 +1,4 @@
-"""Lengths from the files that people keep them in."""
+"""Read lengths from manifests, tables and arrays."""
 
 import os
 from collections.abc import Sequence
@@ -36,7 +36,7 @@ def read_lengths(
         field: Where the length is: a name in any letter case, a column's number from 1, a dotted
             path (`"audio.duration"`), or the difference of two of these (`"end-start"`). Give a
             list to read several. Leave it out if the file has only lengths, or ids and lengths.
-        header: Whether a table has a row of column names. It is needed only if an error asks.
+        header: Whether a table has a row of column names. Pass it only if a message asks.
 
     Returns:
         An array of shape `(n,)`, or `(n, fields)` for two fields or more. It is int64 if all

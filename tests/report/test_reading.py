@@ -50,13 +50,9 @@ def written(folder, name, content):
         ("a.csv", "Column 1\n3\n12\n2\n", None),
         ("a.csv", "id,len\na,3\nb,12\nc,2\n", 2),
         ("a.csv", ",0\n0,3\n1,12\n2,2\n", "0"),
-        ("a.csv", "0,1\n7,3\n7,12\n7,2\n", "1"),
-        ("a.txt", "id\t2024\na\t3\nb\t12\nc\t2\n", "2024"),
         ("a.csv", "# id,1\n7,3\n8,12\n9,2\n", "1"),
-        ("a.csv", "0,,x\n3,a,b\n12,a,b\n2,a,b\n", "0"),
         ("a.csv", "id,2,x\na,3,1\nb,12,1\nc,2,1\n", "2"),
         ("a.csv", ",0,word,len\n0,1,a,3\n1,1,len,12\n2,1,c,2\n", "len"),
-        ("a.csv", "id,2024\na,3\nb,12\nc,2\n", "2024"),
         ("a.csv", "sep=;\nid;len\na,b;3\nb;12\nc;2\n", "len"),
         ("a.csv", "sep=;\na;3\nb;12\nc;2\n", None),
         ("a.csv", "Len,,\n,,\nRate,16000\nid,text,len\na,len,3\nb,x,12\nc,x,2\n", "len"),
@@ -110,12 +106,11 @@ def test_seconds_long_cells_and_other_code_pages(tmp_path):
         ("a.csv", "n\n[1 2]\n", "n", "line 2: '[1 2]' is not a number; write a list as JSON"),
         ("a.csv", "id,n\na,x\nb,3\n", 2, "line 2: 'x' is not a number"),
         ("a.csv", "a,1\nid,n\nb,3\n", "n", "line 1: ['a', '1'] looks like a sample"),
-        ("a.csv", "a,2\nb,3\n", 2, "line 1: ['a', '2'] may be a header or a sample"),
+        ("a.tsv", "/data\na.flac\t\nb.flac\t\n", None, "line 2: the value is missing"),
         ("a.json", '{"a": 1, "b": 2, "a": 3}', None, "key 'a': it appears more than once"),
         ("a.json", '{"a": {"n": 1}, "b": {}}', "n", "record 'b': there is no field 'n'"),
         ("a.json", "\n[\n1,\n]", None, "line 4: not valid JSON"),
         ("a.jsonl", f'{{"a": {10**400}}}', None, "line 1: 1000"),
-        ("a.txt", "a,2\nb,3\n", "2", "line 1: ['a', '2'] may be a header or a sample"),
         ("a.tsv", "a\t52 000\nb\t1 200\n", 2, "line 1: '52 000' is not a number"),
         ("a.parquet", "PAR1", None, "not a Parquet file"),
         ("a.txt", "1\nnan\n", None, "line 2: a length must be finite"),
@@ -160,6 +155,31 @@ def test_errors_name_the_file_the_line_and_the_cause(tmp_path, name, content, fi
 def test_a_doubtful_reading_gives_a_warning(tmp_path, name, content, message, lengths):
     with pytest.warns(UserWarning, match=message):
         assert read_lengths(written(tmp_path, name, content)).tolist() == lengths
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "row", "field"),
+    [
+        ("a.csv", "1", "{}", "1"),
+        ("a.csv", "id,2", "a,{}", "2"),
+        ("a.tsv", "1\tid", "{}\ta", "1"),
+        ("a.txt", "2;1", "7;{}", "1"),
+        ("a.csv", "0,1", "7,{}", "1"),
+        ("a.csv", "0,1", "7,{}", "2"),
+        ("a.csv", "0,,x", "{},a,b", "0"),
+        ("a.dat", "id\t2024", "a\t{}", "2024"),
+        ("manifest", "id,2", "a,{}", "2"),
+        ("a.csv", "none", "{}", None),
+        ("a.tsv", "NULL", "{}", None),
+    ],
+)
+def test_a_header_that_looks_like_a_sample_is_read_with_a_warning(
+    tmp_path, name, header, row, field
+):
+    path = written(tmp_path, name, "\n".join([header, *map(row.format, (3, 12, 2))]))
+    with pytest.warns(UserWarning, match="line 1: .* is read as the header; .*--no-header"):
+        assert read_lengths(path, field).tolist() == [3, 12, 2]
+    assert read_lengths(path, field, header=True).tolist() == [3, 12, 2]
 
 
 def test_npy_is_never_unpickled(tmp_path):
@@ -260,11 +280,12 @@ def test_several_fields_in_every_format(tmp_path):
         (written(tmp_path, "a.txt", "1 4\n2 9\n"), (2, 1, "2-1")),
         (written(tmp_path, "a.json", json.dumps(rows)), ["b", "a", "b-a"]),
         (tmp_path / "a.parquet", ["B", 1, "b-a"]),
-        (tmp_path / "a.npy", [2, 1, "2-1"]),
     ]:
         assert read_lengths(path, fields).tolist() == [[4, 1, 3], [9, 2, 7]]
         assert read_lengths(path, fields[:1]).tolist() == [4, 9]
     assert read_lengths(tmp_path / "a.npy").tolist() == [[1, 4], [2, 9]]
+    with pytest.raises(ValueError, match="leave the field out"):
+        read_lengths(tmp_path / "a.npy", 1)
 
 
 @pytest.mark.parametrize("delimiter", ",;\t ")

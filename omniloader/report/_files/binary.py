@@ -1,6 +1,5 @@
 """Lengths from `.npy` and Parquet files."""
 
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,6 @@ import numpy as np
 from omniloader._checks import Array, as_lengths
 from omniloader.report._files.fields import (
     TOO_LONG,
-    MissingFieldError,
     combined,
     combined_columns,
     first_step,
@@ -23,7 +21,9 @@ _MOST_FIELDS = 16  # a wider array is far more likely to hold tokens or features
 
 
 def read_npy(path: Path, fields: list[str]) -> Array:
-    """Return the lengths, mapped from the file where no fields are chosen."""
+    """Return the lengths, mapped from the file."""
+    if fields:
+        raise ValueError(f"an array has no field {fields[0]!r}; leave the field out to read it all")
     try:
         stored: Array = np.lib.format.open_memmap(path, mode="r")
     except OSError:
@@ -34,34 +34,13 @@ def read_npy(path: Path, fields: list[str]) -> Array:
         raise ValueError(f"the array holds {stored.dtype}, not plain numbers")
     if stored.ndim > 2 and stored.size == len(stored):
         stored = stored.reshape(-1)
-    if stored.ndim not in (1, 2) or (not fields and stored[:1].size > _MOST_FIELDS):
+    if stored.ndim not in (1, 2) or stored[:1].size > _MOST_FIELDS:
         raise ValueError(
             f"the array has shape {stored.shape}, not (n,) or (n, up to {_MOST_FIELDS} fields)"
         )
-    if not stored.size:
-        return stored
-    if fields:
-        table = stored.reshape(len(stored), -1)
-        columns = [_span(terms(field, partial(_column, table))) for field in fields]
-        return columns[0] if len(columns) == 1 else np.stack(columns, axis=1)
-    return _span([stored])
-
-
-def _column(table: Array, path: str) -> Array:
-    position, rest = first_step(path, [], table.shape[1])
-    if rest:
-        raise MissingFieldError(f"there is no field {path!r} in an array of numbers")
-    return table[:, position]
-
-
-def _span(columns: list[Array]) -> Array:
-    lengths = combined_columns(columns)
-    if lengths is not None:
-        return lengths
-    for column in columns:
-        if float(as_lengths(column).max()) >= TOO_LONG:
-            raise ValueError(f"{column.max()} is too large to be a length")
-    raise ValueError(f"row {np.argmax(columns[0] < columns[1]) + 1}: the end is before the start")
+    if stored.size and float(as_lengths(stored).max()) >= TOO_LONG:
+        raise ValueError(f"{stored.max()} is too large to be a length")
+    return stored
 
 
 def read_parquet(path: Path, fields: list[str]) -> Array:

@@ -64,7 +64,8 @@ def likeliest_delimiter(tables: Tables, suffix: str) -> str:
         for delimiter, table in tables.items()
     }
     counts = {delimiter: sum(bool(row.numeric) for row in rows[delimiter]) for delimiter in rows}
-    counts["\t"] = len(rows["\t"])  # text seldom holds a tab, so tabs need no further proof
+    # Text seldom holds a tab, so tabs need no further proof.
+    counts["\t"] = sum(len(row.cells) > 1 and not _is_remark(row) for row in tables["\t"])
     if not any(counts.values()):  # text only
         counts = {delimiter: len(rows[delimiter]) for delimiter in "\t;,"} | {" ": 0}
     commas = [cell for row in rows[" "] for cell in row.cells if "," in cell]

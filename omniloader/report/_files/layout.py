@@ -22,8 +22,7 @@ from omniloader.report._files.head import (
     without_preamble,
 )
 
-_NAME = re.compile(r"(?!(n/?a|null|none)$)[^\W\d]", re.I)
-_HEADED = (".csv", ".tsv", ".txt")  # in these, a column's name may be a number
+_MISSING = ("na", "n/a", "null", "none")
 
 Term = tuple[int, str]  # a column's position, and a path inside its cells
 
@@ -42,8 +41,10 @@ class Layout:
 def find_layout(head: list[str], fields: list[str], suffix: str, header: bool | None) -> Layout:
     """Return the layout of a table whose first lines are `head`, of which some are not blank."""
     tables = split_every_way(head)
-    if header is False or all(re.fullmatch(r"[\d.-]+", field) for field in fields):
-        layout = _by_position(tables, fields, suffix, header)
+    has_names = not all(re.fullmatch(r"[\d.-]+", field) for field in fields)
+    if header is False or not has_names:
+        layout = _with_odd_header(tables, fields, suffix, header)
+        layout = layout or _by_position(tables, fields, suffix, header)
     else:
         delimiter, names = _header_with(fields, tables, suffix)
         if header is None:
@@ -58,10 +59,6 @@ def _by_position(tables: Tables, fields: list[str], suffix: str, header: bool | 
     delimiter = likeliest_delimiter(tables, suffix)
     rows = without_preamble(tables[delimiter], delimiter)
     sample = next((row for row in rows if row.numeric), rows[-1])
-    first = tables[delimiter][0]
-    may_be_header = suffix in _HEADED and delimiter != " " and len(first.cells) == len(sample.cells)
-    if header is None and may_be_header and _names_are_numbers(tables[delimiter], fields):
-        return _layout(delimiter, first, first, first.end, fields)
     top = _header_above(sample, rows, header)
     start = top.end if top else rows[0].start
     samples = [row for row in rows if row.start >= start and len(row.cells) == len(sample.cells)]
@@ -147,33 +144,45 @@ def _header_above(sample: Row, rows: list[Row], header: bool | None) -> Row | No
     top = next((row for row in wide if all(row.cells[1 : len(sample.filled)])), wide[0])
     if header is not None:
         return top if header else None
-    cell = top.cells[sample.numeric[-1]] if sample.numeric else top.filled[-1]
+    cell = top.cells[sample.numeric[-1] if sample.numeric else -1]
+    is_name = re.match(r"[^\W\d]", cell) and folded(cell) not in _MISSING
     spoilt_number = width > 1 and re.search(r" \d", cell)  # such as "about 30"
     is_above = top.start <= sample.start and not top.numeric
-    return top if is_above and _NAME.match(cell) and not spoilt_number else None
+    return top if is_above and is_name and not spoilt_number else None
 
 
-def _names_are_numbers(rows: list[Row], fields: list[str]) -> bool:
-    """Say whether a first row with numbers is a header, such as `id,2024` or pandas' `0,1,2`."""
-    row = rows[0]
-    counting = len(row.cells) > 1 and row.filled == [str(i) for i in range(len(row.filled))]
-    named = bool(fields) and set(fields) <= set(row.cells)
-    by_number = set(fields) <= {str(i + 1) for i in row.numeric}
-    unlike_samples = any(set(below.numeric) - set(row.numeric) for below in rows[1:2])
-    if named and (counting or unlike_samples or not by_number):
-        return True
-    if named or counting:
-        raise row.error(
-            f"{shown(row.cells)} may be a header or a sample; pass --header or --no-header"
-        )
-    return False
+def _with_odd_header(
+    tables: Tables, fields: list[str], suffix: str, header: bool | None
+) -> Layout | None:
+    """Read a header that looks like a sample: `id,2024`, pandas' `0,1,2`, or a lone `none`."""
+    if header is False or suffix == ".fai":  # a FASTA index never has a header
+        return None
+    for delimiter in "\t;,":
+        row, *rows = tables[delimiter]
+        below = next((each for each in rows if len(each.cells) == len(row.cells)), None)
+        if fields:
+            counts = len(row.filled) > 1 and row.filled == list(map(str, range(len(row.filled))))
+            is_header = counts or set(fields) <= set(row.cells)
+        else:
+            is_header = suffix in (".csv", ".tsv") and folded(",".join(row.cells)) in _MISSING
+        if below and is_header:
+            has_name_above_number = fields and set(below.numeric) - set(row.numeric)
+            if not (header or has_name_above_number):
+                warnings.warn(
+                    f"line {row.start + 1}: {shown(row.cells)} is read as the header; pass "
+                    "--header to confirm that, or --no-header if it is a sample",
+                    stacklevel=2,
+                )
+            return _layout(delimiter, row, row, row.end, fields or ["1"])
+    return None
 
 
 def _only_column(header: Row | None, rows: list[Row], delimiter: str) -> str:
     """Return the field of a table of lengths, or of ids and lengths. Otherwise ask for one."""
     sample = next((row for row in rows if row.numeric), rows[0])
     if not any(any(row.cells[1:]) for row in [header or sample, *rows]):
-        return "1"
+        # After ids, an empty column is where the lengths should have been.
+        return "1" if header or sample.numeric or len(sample.cells) == 1 else "2"
     # Sentences beside numbers are more likely a classifier's texts and labels.
     are_ids = 2 * sum(" " in row.cells[0] for row in rows) <= len(rows)
     if not header and are_ids and len(sample.filled) == 2 and sample.numeric == [1]:

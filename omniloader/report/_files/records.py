@@ -78,16 +78,17 @@ def _is_record(whole: Any, fields: list[str]) -> bool:
     """Tell one sample's object from an object that is keyed by id."""
     if not isinstance(whole, dict):
         return False
-    if len({isinstance(value, list | dict) for value in whole.values()}) > 1:
+    nested = [isinstance(value, list | dict) for value in whole.values()]
+    if any(nested) and not all(nested):
         return True
     if not fields:
         return len(whole) == 1 and not any(isinstance(value, dict) for value in whole.values())
-    if fields[0] == "." or (len(whole) > 1 and all(map(str.isdecimal, whole))):
+    if fields[0] == "." or (sum(nested) > 1 and all(map(str.isdecimal, whole))):
         return False
     try:
         terms(fields[0], lambda path: value_at(whole, path))
     except MissingFieldError:
-        return not any(isinstance(value, list | dict) for value in whole.values())
+        return not any(nested)
     return True
 
 
