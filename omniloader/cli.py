@@ -8,8 +8,10 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from importlib.util import find_spec
 
+from omniloader.report._code import File
+from omniloader.report._job import Job
 from omniloader.report.reading import read_lengths
-from omniloader.report.tuning import tune
+from omniloader.report.tuning import compare
 
 __all__ = ["main"]
 
@@ -37,13 +39,21 @@ def _tune(args: argparse.Namespace) -> None:
         lengths = read_lengths(args.file, args.field, header=args.header)
     for doubt in doubts:
         print(f"omniloader: warning: {args.file}: {doubt.message}", file=sys.stderr)
-    result = tune(
-        lengths, args.batch_size, max_tokens=args.max_tokens, ranks=args.ranks, seed=args.seed
+    job = Job.of(
+        lengths,
+        args.batch_size,
+        args.max_tokens,
+        args.ranks,
+        args.seed,
+        args.quadratic,
+        args.window,
+        args.estimate_from,
     )
+    result = compare(job, File(args.file, args.field, args.header))
     if args.plot:
         from omniloader.report._plot import draw
 
-        draw(result, lengths, args.seed).savefig(args.plot, dpi=110)
+        draw(result, job).savefig(args.plot, dpi=110)
     print(json.dumps(asdict(result), indent=2) if args.json else result)
 
 
@@ -66,11 +76,32 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--header",
         action=argparse.BooleanOptionalAction,
-        help="whether a table has a row of column names (needed only if an error asks)",
+        help="whether a table has a row of column names (a message says when to pass this)",
     )
-    add("--max-tokens", type=number, help="also try budgets and packing with this limit")
+    add(
+        "--max-tokens",
+        type=number,
+        action="append",
+        help="also try token budgets and packing with this limit; repeat it to give each field "
+        "its own",
+    )
     add("--ranks", type=int, help="also show how long this many ranks wait for each other")
-    add("--seed", type=int, default=0, help="seeds the epochs that are measured (default: 0)")
+    add(
+        "--quadratic",
+        type=number,
+        metavar="Q",
+        help="count attention too: a length n costs n + n**2 / Q; for a transformer, Q is about "
+        "6 times the hidden size",
+    )
+    add("--window", type=int, help="measure a StreamLoader with this window, not the samplers")
+    add(
+        "--estimate-from",
+        type=int,
+        metavar="N",
+        help="with more than N lengths, measure a random sample of N (default: 2000000, and "
+        "fewer for a stream)",
+    )
+    add("--seed", type=int, default=0, help="the seed of the measured epochs (default: 0)")
     add("--json", action="store_true", help="print JSON, with shares as fractions")
     add("--plot", metavar="PNG", help="draw the result into this file (needs matplotlib)")
     return parser

@@ -7,7 +7,7 @@ from matplotlib.image import imread
 
 from omniloader import tune
 from omniloader.cli import main
-from tests.helpers import python, some_lengths
+from tests.helpers import flat, python, some_lengths
 
 
 @pytest.fixture
@@ -25,7 +25,41 @@ def test_json_is_the_same_in_another_process(file, capsys):
     assert json.loads(printed)["recommended"]["waste"] == expected.recommended.waste
 
 
-@pytest.mark.parametrize("options", [[], ["--max-tokens", "64"], ["--batch-size", "1"]])
+@pytest.mark.parametrize(
+    "options", ["", "--ranks 2 --max-tokens 64 --quadratic 8.5", "--window 40", "--estimate-from 9"]
+)
+def test_the_printed_code_runs_as_it_stands(tmp_path, capsys, monkeypatch, options):
+    monkeypatch.chdir(tmp_path)
+    name, field = 'it\'s "a"\\n\n{b} é.jsonl', "n'); raise SystemExit('\"\\\n"
+    lengths = some_lengths(100).tolist()
+    (tmp_path / name).write_text("".join(json.dumps({field: n, "x": 0}) + "\n" for n in lengths))
+    assert main(["tune", name, "--field", field, "--batch-size", "4", *options.split()]) == 0
+    printed, names = capsys.readouterr().out, {}
+    exec(printed[printed.index("from omniloader") :], names)
+    assert names["lengths"].tolist() == lengths
+    batches = names["loader" if "window" in options else "batch_sampler"]
+    assert sorted(flat(batches)) == list(range(100))
+
+
+def test_several_fields_with_their_own_limits(tmp_path, capsys):
+    (tmp_path / "a.csv").write_text("1,2\n3,9\n4,8\n")
+    args = "--no-header --field 2 --field 1 --max-tokens 18 --max-tokens 4 --json"
+    assert main(["tune", str(tmp_path / "a.csv"), *args.split()]) == 0
+    result, names = json.loads(capsys.readouterr().out), {}
+    assert result["recommended"]["options"]["max_tokens"] == [18, 4]
+    exec(result["code"], names)
+    assert names["lengths"].tolist() == [[2, 1], [9, 3], [8, 4]]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        [],
+        ["--max-tokens", "64"],
+        ["--batch-size", "1"],
+        ["--field", "1", "--field", "1", "--window", "100", "--max-tokens", "64"],
+    ],
+)
 def test_table_and_plot(file, tmp_path, capsys, options):
     assert main(["tune", file, "--plot", str(tmp_path / "out.png"), *options]) == 0
     assert "Recommended (*)" in capsys.readouterr().out
@@ -52,7 +86,7 @@ def test_errors_are_one_line(file, capsys, args, message):
 def test_file_options_reach_the_reader(tmp_path, capsys):
     (tmp_path / "a.csv").write_text("a,2\nb,3\nc,9\n")
     args = ["tune", str(tmp_path / "a.csv"), "--field", "2"]
-    assert main(args) == 1
+    assert main(args) == 0
     assert "--no-header" in capsys.readouterr().err
     for option, count in [("--no-header", 3), ("--header", 2)]:
         assert main([*args, option]) == 0

@@ -1,4 +1,4 @@
-"""What padding costs, and which settings to choose."""
+"""Measure padding, and compare batching settings."""
 
 from omniloader.report.padding import PaddingReport, padding_report
 from omniloader.report.reading import read_lengths

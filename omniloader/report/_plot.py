@@ -6,25 +6,27 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from omniloader._checks import Array
-from omniloader.report.tuning import Trial, TuneResult, _build
+from omniloader._core.plan import field_sum
+from omniloader.report._job import Job, Setting
+from omniloader.report._results import Trial, TuneResult
 
 _DATA, _PADDING, _BUDGET, _PACKING = "#2f6f9f", "#f2c9a0", "#3f9b6d", "#8a5fa8"
 _BATCHES_SHOWN = 10
 
 
-def draw(result: TuneResult, lengths: Array, seed: int) -> Figure:
+def draw(result: TuneResult, job: Job) -> Figure:
     """Draw the lengths, waste against repeats, and some batches before and after."""
     figure = Figure(figsize=(11, 7), layout="constrained")
     (spread, trade), (before, after) = figure.subplots(2, 2)
     after.sharex(before)
-    _draw_lengths(spread, lengths)
+    _draw_lengths(spread, field_sum(job.lengths))
     _draw_trade(trade, result)
     for axes, trial, title in (
         (before, result.trials[0], "Before"),
         (after, result.recommended, "After"),
     ):
-        axes.set_title(f"{title}: {trial.name} ({trial.waste:.1%} padding)")
-        _draw_batches(axes, trial, lengths, seed)
+        axes.set_title(f"{title}: {trial.name} ({trial.waste:.1%} waste)")
+        _draw_batches(axes, trial, job)
     after.legend(loc="lower right", frameon=False)
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
@@ -41,8 +43,9 @@ def _draw_lengths(axes: Axes, lengths: Array) -> None:
 
 
 def _draw_trade(axes: Axes, result: TuneResult) -> None:
+    option = "window" if result.window else "bucket_multiplier"
     for label, kinds, color in (
-        ("bucketing (bucket_multiplier)", ("random", "bucket"), _DATA),
+        (f"bucketing ({option})", ("random", "bucket"), _DATA),
         ("token budgets", ("budget",), _BUDGET),
         ("packing", ("packing",), _PACKING),
     ):
@@ -51,7 +54,7 @@ def _draw_trade(axes: Axes, result: TuneResult) -> None:
             axes.plot(*zip(*points, strict=True), "o-", color=color, label=label)
     for trial in result.trials:
         if trial.kind in ("random", "bucket"):
-            text = "random" if trial.kind == "random" else trial.options["bucket_multiplier"]
+            text = "random" if trial.kind == "random" else trial.options[option]
             point = (trial.repeat_rate, trial.waste)
             axes.annotate(str(text), point, (2, 9), textcoords="offset points", fontsize=8)
     best = result.recommended
@@ -60,17 +63,18 @@ def _draw_trade(axes: Axes, result: TuneResult) -> None:
         axes.set_xscale("log")
     axes.xaxis.set_major_formatter(lambda share, _: f"{share * 100:g}%")
     axes.yaxis.set_major_formatter(PercentFormatter(1))
-    axes.set(title="Waste against randomness", xlabel="batch-mates that meet again", ylabel="waste")
+    axes.set(title="Waste against randomness", xlabel="repeats in the next epoch", ylabel="waste")
     axes.legend(frameon=False)
 
 
-def _draw_batches(axes: Axes, trial: Trial, lengths: Array, seed: int) -> None:
-    batches = iter(_build(trial.kind, trial.options, lengths, seed))
+def _draw_batches(axes: Axes, trial: Trial, job: Job) -> None:
+    batches = job.plan(Setting(trial.kind, trial.options), 0).batches()
     for row, batch in zip(range(_BATCHES_SHOWN), batches, strict=False):
-        own = np.sort(lengths[batch])[::-1]
+        lengths = job.lengths[batch]
+        own = np.sort(field_sum(lengths))[::-1]
         edges = row + 0.6 + 0.8 * np.linspace(0, 1, len(own) + 1)
         for values, color, name in (
-            (np.full(len(own), own[0]), _PADDING, "padding"),
+            (np.full(len(own), lengths.max(axis=0).sum()), _PADDING, "padding"),
             (own, _DATA, "data"),
         ):
             label = None if row else name

@@ -1,244 +1,132 @@
-"""Comparing batching settings on a dataset's lengths, before any training."""
+"""Compare batching settings on a dataset's lengths, before any training."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 from tqdm.auto import tqdm
 
-from omniloader._checks import (
-    Array,
-    as_lengths,
-    positive_number,
-    whole_number,
-    whole_number_or_none,
-)
-from omniloader._core.plan import Plan, widened
-from omniloader.report.padding import _amount, _waste
-from omniloader.sampling.bucketing import LengthBucketBatchSampler
-from omniloader.sampling.budgets import TokenBudgetBatchSampler
-from omniloader.sampling.distributed import DistributedBatchSampler
-from omniloader.sampling.packing import PackingBatchSampler
-from omniloader.sampling.planned import PlannedBatchSampler
-from omniloader.sampling.streams import ShuffledSampler
+from omniloader._checks import Array
+from omniloader._core.costs import Pricing
+from omniloader._core.limits import Limits
+from omniloader._core.plan import Plan, run_numbers
+from omniloader.report._code import File, python_for
+from omniloader.report._job import Job, Setting
+from omniloader.report._measures import wasted_share
+from omniloader.report._results import Trial, TuneResult
 
 __all__ = ["Trial", "TuneResult", "tune"]
 
-_POOLS = (2, 5, 10, 20, 50, 100, 200, 500, 1000, 10_000)  # in batches
-_BUDGET_POOLS = (10, 30, 100, 1000)
 _TOLERANCE = 0.03
-_SAMPLERS: dict[str, Any] = {
-    "random": LengthBucketBatchSampler,
-    "bucket": LengthBucketBatchSampler,
-    "budget": TokenBudgetBatchSampler,
-    "packing": PackingBatchSampler,
-}
-
-
-@dataclass(frozen=True)
-class Trial:
-    """One setting, and how it does. Shares are fractions.
-
-    Attributes:
-        kind: `"random"`, `"bucket"`, `"budget"` or `"packing"`.
-        options: The sampler's arguments, after the stream and the lengths.
-        num_batches: The number of batches in an epoch, over all ranks.
-        largest_batch: The padded size of the costliest batch.
-        waste: The share of the padded size that is padding; for packs, of their capacity.
-        repeat_rate: The share of pairs of batch-mates that meet again in the next epoch.
-        wait: The share of time that ranks wait for a step's slowest; `None` without ranks.
-    """
-
-    kind: str
-    options: dict[str, Any]
-    num_batches: int
-    largest_batch: float
-    waste: float
-    repeat_rate: float
-    wait: float | None
-
-    @property
-    def lost(self) -> float:
-        """The share of compute that goes to padding or waiting."""
-        return 1 - (1 - self.waste) * (1 - (self.wait or 0))
-
-    @property
-    def name(self) -> str:
-        """The setting in a few words."""
-        pool = {"bucket": "bucket_multiplier", "budget": "pool_size"}.get(self.kind)
-        return f"{self.kind}, {pool}={self.options[pool]}" if pool else self.kind
-
-
-@dataclass(frozen=True)
-class TuneResult:
-    """Every trial, and the one to use. It prints as a table.
-
-    Attributes:
-        num_samples: The number of lengths.
-        oversize: How many of them exceed `max_tokens`.
-        trials: Every setting tried, random batches first.
-        recommended: The trial that `rule` picks.
-        rule: How it was picked.
-        code: Python that builds it as `batch_sampler`, given `lengths`.
-    """
-
-    num_samples: int
-    oversize: int
-    trials: list[Trial]
-    recommended: Trial
-    rule: str
-    code: str
-
-    def __str__(self) -> str:
-        ranked = self.recommended.wait is not None
-        table = [["  setting", "batches", "largest", "waste", "repeats", *["wait"] * ranked]]
-        for trial in self.trials:
-            shares = (trial.waste, trial.repeat_rate, trial.wait)
-            table.append(
-                [
-                    f"{'*' if trial is self.recommended else ' '} {trial.name}",
-                    f"{trial.num_batches:,}",
-                    _amount(trial.largest_batch),
-                    *(f"{share:.1%}" for share in shares if share is not None),
-                ]
-            )
-        first, *widths = (max(map(len, column)) + 2 for column in zip(*table, strict=True))
-        lines = [f"{self.num_samples:,} samples", ""]
-        lines += [name.ljust(first) + "".join(map(str.rjust, row, widths)) for name, *row in table]
-        lines += [
-            "",
-            "largest: the padded size of the costliest batch",
-            "waste:   the share of the batches that is padding",
-            "repeats: how often two batch-mates meet again in the next epoch",
-            *["wait:    the share of time that ranks wait for the slowest"] * ranked,
-        ]
-        if self.oversize:
-            lines.append(f"{self.oversize:,} samples exceed max_tokens; each is a batch alone.")
-        return "\n".join(
-            [*lines, "", f"Recommended (*): {self.recommended.name}", self.rule, "", self.code]
-        )
 
 
 def tune(
     lengths: ArrayLike,
     batch_size: int,
     *,
-    max_tokens: float | None = None,
+    max_tokens: float | Sequence[float] | None = None,
     ranks: int | None = None,
     seed: int = 0,
+    quadratic: float | None = None,
+    window: int | None = None,
+    estimate_from: int | None = None,
 ) -> TuneResult:
-    """Compare random batches, bucketing at many pool sizes and, if asked, budgets and packing.
+    """Compare random batches with bucketing, token budgets and packing, and recommend a setting.
 
-    The result is the same for the same input. Slow work shows a progress bar.
+    Print the result to see a table, and the code for that setting. The same input always gives
+    the same result.
 
     Args:
-        lengths: The length of each sample.
+        lengths: Each sample's length, of shape `(n,)` or `(n, fields)`.
         batch_size: The number of samples in one rank's batch.
         max_tokens: Also try token budgets and packing with this limit, and recommend a budget.
+            For several fields, give one limit for all or one for each.
         ranks: Also measure how long this many ranks wait for each other.
-        seed: Seeds the epochs that are measured.
+        seed: The seed of the epochs that are measured.
+        quadratic: Count attention too: a length `n` then costs `n + n**2 / quadratic`.
+        window: Measure a `StreamLoader` with this window, instead of the batch samplers.
+        estimate_from: With more lengths than this, measure a random sample of about this many.
+            The default is 2,000,000. For a stream it is 100,000, or two windows for each rank.
 
     Examples:
         >>> tune(range(1, 1001), batch_size=8).recommended.name
         'bucket, bucket_multiplier=50'
     """
-    array = widened(as_lengths(lengths))
-    if array.ndim != 1 or not len(array):
-        raise ValueError(f"lengths must hold one number for each sample, got shape {array.shape}")
-    ranks = whole_number_or_none("ranks", ranks)
-    batches = -(-len(array) // whole_number("batch_size", batch_size))
-    if ranks and batches + -batches % ranks > len(array):
-        raise ValueError(
-            f"{len(array)} samples in batches of {batch_size} make no equal steps on {ranks} ranks"
-        )
-    limit = None if max_tokens is None else positive_number("max_tokens", max_tokens)
-    oversize = int((array > limit).sum()) if limit else 0
-    settings = list(_settings(array, int(batch_size), limit, oversize))
-    trials = [
-        _try(kind, options, array, ranks, seed)
-        for kind, options in tqdm(settings, "Trying settings", leave=False, delay=2)
-    ]
-    # Packing is never picked: only its user can know whether the model takes packed rows.
-    kinds = ("budget",) if limit else ("random", "bucket")
-    eligible = [trial for trial in trials if trial.kind in kinds]
-    least = min(trial.lost for trial in eligible)
-    close = [trial for trial in eligible if trial.lost <= least + _TOLERANCE]
-    best = min(close, key=lambda trial: trial.repeat_rate)
-    rule = (
-        f"Rule: the fewest repeats among the {'budgets' if limit else 'settings'} whose "
-        f"{'waste and wait are' if ranks else 'waste is'} within {_TOLERANCE * 100:g} points of "
-        "the least."
+    job = Job.of(lengths, batch_size, max_tokens, ranks, seed, quadratic, window, estimate_from)
+    return compare(job)
+
+
+def compare(job: Job, file: File | None = None) -> TuneResult:
+    """Try every setting. The printed code reads its lengths from `file`, if there is one."""
+    settings = tqdm(list(job.settings()), "Trying settings", leave=False, delay=2)
+    trials = [_trial(setting, job) for setting in settings]
+    best, rule = _choose(trials, job)
+    return TuneResult(
+        num_samples=job.num_samples,
+        oversize=job.oversize,
+        trials=trials,
+        recommended=best,
+        rule=rule,
+        code=python_for(Setting(best.kind, best.options), job, file),
+        estimated_from=len(job.lengths) if job.is_sampled else None,
+        quadratic=job.quadratic,
+        window=job.window,
     )
-    if limit:
-        rule += "\nPacking is left to you: it needs a model that takes packed rows."
-    return TuneResult(len(array), oversize, trials, best, rule, _code(best, ranks, seed))
 
 
-def _settings(
-    lengths: Array, batch_size: int, limit: float | None, oversize: int
-) -> Iterator[tuple[str, dict[str, Any]]]:
-    pools = [pool for pool in _POOLS if pool * batch_size < len(lengths)]
-    for pool in (1, *pools, None):
-        kind = "random" if pool == 1 else "bucket"
-        yield kind, {"batch_size": batch_size, "bucket_multiplier": pool}
-    if limit:
-        common = {"max_tokens": limit} | ({"oversize": "alone"} if oversize else {})
-        typical = max(1, limit / (lengths.mean() or 1))
-        sizes = [int(float(f"{pool * typical:.2g}")) for pool in _BUDGET_POOLS]
-        for size in (*(size for size in sizes if size < len(lengths)), None):
-            yield "budget", common | {"pool_size": size}
-        yield "packing", common
+def _trial(setting: Setting, job: Job) -> Trial:
+    plan, ranks = job.plan(setting, 0), job.ranks or 1
+    pricing, lengths = Pricing(setting.kind == "packing", job.cost), job.lengths[plan.indices]
+    costs = pricing.of_batches(lengths, plan.offsets)[plan.order]
+    useful, spent = pricing.of_samples(lengths).sum().item(), costs.sum().item()
+    if pricing.packed:  # a pack has no padding, so its waste is the room that it leaves empty
+        fullness = Limits(pricing, max_tokens=job.max_tokens).fullness(lengths, plan.offsets)
+        useful, spent = fullness.sum().item(), np.maximum(fullness, 1).sum().item()
+    slowest = np.maximum.reduceat(costs, np.arange(0, len(costs), ranks))
 
-
-def _build(kind: str, options: dict[str, Any], lengths: Array, seed: int) -> PlannedBatchSampler:
-    return _SAMPLERS[kind](ShuffledSampler(len(lengths), seed), lengths, **options, seed=seed)
-
-
-def _try(kind: str, options: dict[str, Any], lengths: Array, ranks: int | None, seed: int) -> Trial:
-    sampler: Any = _build(kind, options, lengths, seed)
-    if ranks:
-        sampler = DistributedBatchSampler(sampler, ranks, 0)
-    plan = sampler.runner.coming_pass().course.stretch.plan
-    sampler.set_epoch(1)
-    following = sampler.runner.coming_pass().course.stretch.plan
-    costs = sampler.runner.planner.costs(plan)[plan.order]
-    if sampler.runner.planner.policy.packed:
-        costs = np.maximum(costs, options["max_tokens"])
-    padded = costs.sum().item()
-    wait = None
-    if ranks:
-        wait = _waste(padded, ranks * costs.reshape(-1, ranks).max(axis=1).sum().item())
-    waste = _waste(lengths.sum().item(), padded)
-    repeats = _repeat_rate(plan, following)
-    return Trial(kind, options, len(plan), costs.max().item(), waste, repeats, wait)
+    sizes = Pricing(pricing.packed).of_batches(lengths, plan.offsets)
+    largest, batches = sizes.max().item(), len(plan)
+    # Two samples share a pool less often in the whole dataset than in the sample.
+    scale = job.num_samples / len(job.lengths)
+    if job.is_sampled:
+        batches = ranks * -(-batches * job.num_samples // (len(job.lengths) * ranks))
+        # The sample may lack the longest length, which decides whether memory runs out.
+        largest = max(largest, job.longest.sum().item() * setting.options.get("batch_size", 1))
+    return Trial(
+        *setting,
+        num_batches=batches,
+        largest_batch=largest,
+        waste=wasted_share(useful, spent),
+        repeat_rate=_repeat_rate(plan, job.plan(setting, 1)) / scale,
+        wait=wasted_share(costs.sum().item(), ranks * slowest.sum().item()) if job.ranks else None,
+    )
 
 
 def _repeat_rate(plan: Plan, following: Plan) -> float:
     def pairs(sizes: Array) -> int:
         return int((sizes * (sizes - 1) // 2).sum())
 
-    def batch_ids(plan: Plan) -> Array:
-        return np.repeat(np.arange(len(plan)), np.diff(plan.offsets))
-
     next_batch = np.empty(len(plan.indices), np.int64)
-    next_batch[following.indices] = batch_ids(following)
-    both = batch_ids(plan) * len(following) + next_batch[plan.indices]
+    next_batch[following.indices] = run_numbers(following.offsets)
+    both = run_numbers(plan.offsets) * len(following) + next_batch[plan.indices]
     return pairs(np.unique(both, return_counts=True)[1]) / max(pairs(np.diff(plan.offsets)), 1)
 
 
-def _code(trial: Trial, ranks: int | None, seed: int) -> str:
-    name, seeded = _SAMPLERS[trial.kind].__name__, f", seed={seed}" if seed else ""
-    imports = sorted([name, "ShuffledSampler", *["DistributedBatchSampler"] * bool(ranks)])
-    options = ", ".join(f"{option}={value!r}" for option, value in trial.options.items())
-    lines = [
-        f"from omniloader import {', '.join(imports)}",
-        "",
-        f"batch_sampler = {name}(",
-        f"    ShuffledSampler(len(lengths){seeded}), lengths, {options}{seeded}",
-        ")",
-        *["batch_sampler = DistributedBatchSampler(batch_sampler)"] * bool(ranks),
-        "# Give it to DataLoader as batch_sampler=, and call set_epoch(epoch) before each pass.",
-    ]
-    return "\n".join(lines)
+def _choose(trials: list[Trial], job: Job) -> tuple[Trial, str]:
+    """Return the trial to recommend, and the reason in words."""
+    kinds = ("budget",) if job.max_tokens else ("random", "bucket")
+    eligible = [trial for trial in trials if trial.kind in kinds]
+    if job.window:
+        best, rule = eligible[-1], "It uses your window. A smaller one would only save memory."
+    else:
+        least = min(trial.lost for trial in eligible)
+        close = [trial for trial in eligible if trial.lost <= least + _TOLERANCE]
+        best = min(close, key=lambda trial: trial.repeat_rate)
+        rule = (
+            f"It has the fewest repeats of the {'budgets' if job.max_tokens else 'settings'} whose "
+            f"{'waste and wait are' if job.ranks else 'waste is'} within {_TOLERANCE * 100:g} "
+            "points of the lowest."
+        )
+    if job.max_tokens:
+        rule += "\nChoose packing instead if your model takes packed rows."
+    return best, rule

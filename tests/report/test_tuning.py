@@ -1,17 +1,36 @@
+import tracemalloc
 from itertools import combinations
 
 import numpy as np
 import pytest
+from torch.utils.data import BatchSampler, DistributedSampler
 
-from omniloader import DistributedBatchSampler, padding_report, tune
-from tests.helpers import at_epoch, padded_size
+from omniloader import (
+    DistributedBatchSampler,
+    PackingBatchSampler,
+    ShuffledSampler,
+    padding_report,
+    tune,
+)
+from tests.helpers import at_epoch, flat, padded_size
 
 LENGTHS = np.random.RandomState(0).lognormal(4, 0.7, 900).astype(int)
+PAIRS = np.column_stack([LENGTHS, np.roll(LENGTHS, 1) // 2])
 
 
-@pytest.mark.parametrize("options", [{}, {"seed": 3}, {"max_tokens": 300}, {"ranks": 4}])
-def test_the_printed_code_gives_the_printed_figures(options):
-    result, names = tune(LENGTHS, 8, **options), {"lengths": LENGTHS}
+@pytest.mark.parametrize("lengths", [LENGTHS, PAIRS], ids=["one field", "two fields"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"seed": 3},
+        {"max_tokens": 300},
+        {"ranks": 4},
+        {"ranks": 4, "max_tokens": 300, "quadratic": 50},
+    ],
+)
+def test_the_printed_code_gives_the_printed_figures(lengths, options):
+    result, names = tune(lengths, 8, **options), {"lengths": lengths}
     assert result.code in str(result)
     exec(result.code, names)
     sampler, best, count = names["batch_sampler"], result.recommended, options.get("ranks", 1)
@@ -26,14 +45,121 @@ def test_the_printed_code_gives_the_printed_figures(options):
     first, second = (
         {pair for b in batches(e) for pair in combinations(sorted(b), 2)} for e in (0, 1)
     )
-    report = padding_report(batches(0), LENGTHS)
-    assert (best.num_batches, best.largest_batch) == (report.num_batches, report.costliest_size)
-    assert (best.waste, best.repeat_rate) == pytest.approx(
-        (report.waste, len(first & second) / len(first))
-    )
+
+    def cost(n):
+        return (n + n**2 / options.get("quadratic", np.inf)).sum()
+
+    costs = np.reshape([len(b) * cost(lengths[b].max(axis=0)) for b in batches(0)], (count, -1))
+    largest = max(padded_size([batch], lengths) for batch in batches(0))
+    assert (best.num_batches, best.largest_batch) == (costs.size, largest)
+    assert best.waste == pytest.approx(1 - cost(lengths) / costs.sum())
+    assert best.repeat_rate == pytest.approx(len(first & second) / len(first))
     if count > 1:
-        costs = np.reshape([padded_size([batch], LENGTHS) for batch in batches(0)], (count, -1))
         assert best.wait == pytest.approx(1 - costs.mean() / costs.max(axis=0).mean())
+
+
+def test_random_batches_wait_as_long_as_with_a_distributed_sampler():
+    lengths = np.random.RandomState(0).lognormal(4, 0.7, 64_000).astype(int)
+    shares = [BatchSampler(DistributedSampler(lengths, 8, rank), 8, False) for rank in range(8)]
+    costs = np.array([[padded_size([batch], lengths) for batch in share] for share in shares])
+    wait = 1 - costs.mean() / costs.max(axis=0).mean()
+    assert tune(lengths, 8, ranks=8).trials[0].wait == pytest.approx(wait, abs=0.02)
+    assert wait > 0.3
+
+
+def test_recommended_random_batches_are_built_as_they_were_measured():
+    result = tune([7] * 64, 1, ranks=2)
+    assert result.recommended.kind == "random"
+    assert "DistributedBatchSampler(batch_sampler, balance=False)" in result.code
+
+
+@pytest.mark.parametrize(
+    ("lengths", "options", "largest", "waste", "wait"),
+    [
+        # The packs are [7, 3] and [4, 4]. Padded, they would cost 14 and 8.
+        ([7, 3, 4, 4], {}, 10, 2 / 20, 2 / 20),
+        ([7, 3, 4, 4], {"quadratic": 1}, 10, 2 / 20, 1 - (68 + 40) / (2 * 68)),
+        ([5, 4, 8], {}, 9, 3 / 20, 1 / 18),
+        ([15, 4, 4], {}, 15, 2 / 25, 7 / 30),
+        # The fullest fields are 9 of 10 and 16 of 20.
+        ([[9, 2], [2, 8], [2, 8]], {"max_tokens": [10, 20]}, 20, 0.15, 9 / 40),
+    ],
+)
+def test_packs_cost_their_sum_and_waste_their_empty_room(lengths, options, largest, waste, wait):
+    packs = tune(lengths, 2, ranks=2, **{"max_tokens": 10} | options).trials[-1]
+    assert (packs.kind, packs.num_batches, packs.largest_batch) == ("packing", 2, largest)
+    assert (packs.waste, packs.wait) == pytest.approx((waste, wait))
+
+
+def test_the_packs_are_the_samplers_own():
+    packs = tune(LENGTHS, 8, max_tokens=512).trials[-1]
+    count = len(PackingBatchSampler(ShuffledSampler(900), LENGTHS, **packs.options))
+    assert (packs.options, packs.num_batches) == ({"max_tokens": 512}, count)
+    assert packs.waste == pytest.approx(1 - LENGTHS.sum() / (512 * count))
+
+
+def test_a_budget_is_filled_to_its_limit_and_no_further():
+    for limit, batches, largest in [(15, 4, 12), (16, 3, 16), (17, 3, 16)]:
+        for trial in tune([4] * 12, 2, max_tokens=limit).trials[-2:]:
+            assert (trial.num_batches, trial.largest_batch) == (batches, largest)
+
+
+@pytest.mark.parametrize("lengths", [LENGTHS, PAIRS], ids=["one field", "two fields"])
+@pytest.mark.parametrize("options", [{}, {"max_tokens": 300, "quadratic": 50, "seed": 1}])
+def test_the_printed_stream_gives_the_printed_figures(lengths, options):
+    result, names = tune(lengths, 8, window=200, **options), {"lengths": lengths}
+    exec(result.code, names)
+    batches, best = list(names["loader"]), result.recommended
+    assert sorted(flat(batches)) == list(range(900))
+    assert best.name == f"{'budget' if options else 'bucket'}, window=200"
+    report = padding_report(batches, lengths, cost=names.get("cost"))
+    assert (best.num_batches, best.waste) == pytest.approx((len(batches), report.waste))
+    assert best.waste < result.trials[1].waste < result.trials[0].waste
+
+
+def test_a_streams_ranks_wait_less_than_random_batches():
+    random, *_, stream = tune(LENGTHS, 4, window=100, ranks=3).trials
+    assert stream.num_batches == 225
+    assert 0 < stream.wait < random.wait / 2
+
+
+def test_a_sample_gives_nearly_the_figures_of_its_printed_code():
+    lengths = np.sort(np.random.RandomState(0).lognormal(4, 0.7, 200_000).astype(int))
+    result, names = tune(lengths, 8, max_tokens=1000, estimate_from=20_000), {"lengths": lengths}
+    assert str(result).startswith("200,000 samples; the figures are estimated from a random sample")
+    assert (result.estimated_from, result.oversize) == (20_000, (lengths > 1000).sum())
+    assert result.trials[0].largest_batch == 8 * lengths.max()
+    exec(result.code, names)
+    report, best = padding_report(names["batch_sampler"], lengths), result.recommended
+    assert best.num_batches == pytest.approx(report.num_batches, rel=0.02)
+    assert best.waste == pytest.approx(report.waste, rel=0.1)
+    whole = {trial.name: trial for trial in tune(lengths, 8, max_tokens=1000).trials}
+    assert best.repeat_rate == pytest.approx(whole[best.name].repeat_rate, rel=0.15)
+
+
+def test_a_hundred_million_lengths_are_sampled_and_not_copied():
+    lengths = np.broadcast_to(np.uint8(200), 100_000_000)
+    tracemalloc.start()
+    result = tune(lengths, 32, estimate_from=3200)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (result.recommended.num_batches, result.recommended.largest_batch) == (3_125_000, 6400)
+    assert peak < 30e6
+
+
+@pytest.mark.parametrize(
+    ("lengths", "options", "message"),
+    [
+        ([], {}, "lengths is empty"),
+        (PAIRS, {"max_tokens": [1, 2, 3]}, "max_tokens has 3 limits, but the lengths have 2"),
+        (LENGTHS, {"window": 7}, "window=7 cannot fill a batch of 8"),
+        (LENGTHS, {"quadratic": 0}, "quadratic must be above zero"),
+        (LENGTHS, {"estimate_from": 0}, "estimate_from must be at least 1"),
+    ],
+)
+def test_bad_arguments(lengths, options, message):
+    with pytest.raises(ValueError, match=message):
+        tune(lengths, 8, **options)
 
 
 def test_the_sweep_and_the_stated_rule():

@@ -1,0 +1,118 @@
+"""What the tuner returns, and how it prints."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from omniloader.report._measures import amount
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One setting and its figures. Shares are fractions between 0 and 1.
+
+    Attributes:
+        kind: `"random"`, `"bucket"`, `"budget"` or `"packing"`.
+        options: The sampler's keyword arguments, except `cost` and `seed`. For a stream, they are
+            the policy's arguments and the `window`.
+        num_batches: The number of batches in an epoch, over all ranks.
+        largest_batch: The padded size of the largest batch.
+        waste: The share of the cost that goes to padding. For packs, it is the share of
+            `max_tokens` that is left empty, in the fullest field.
+        repeat_rate: How often two samples that share a batch share one in the next epoch too.
+        wait: The share of time that ranks wait for the slowest one, or `None` without `ranks`.
+    """
+
+    kind: str
+    options: dict[str, Any]
+    num_batches: int
+    largest_batch: float
+    waste: float
+    repeat_rate: float
+    wait: float | None
+
+    @property
+    def lost(self) -> float:
+        """The share of compute that goes to padding or waiting."""
+        return 1 - (1 - self.waste) * (1 - (self.wait or 0))
+
+    @property
+    def name(self) -> str:
+        """The kind, and the option that sets this trial apart from the others of its kind."""
+        for option in ("bucket_multiplier", "pool_size", "window"):
+            if option in self.options and self.kind != "random":
+                return f"{self.kind}, {option}={self.options[option]}"
+        return self.kind
+
+
+@dataclass(frozen=True)
+class TuneResult:
+    """Every setting that was tried, and the one to use. It prints as a table.
+
+    Attributes:
+        num_samples: The number of lengths.
+        oversize: How many of them exceed `max_tokens`.
+        trials: Every setting that was tried, random batches first.
+        recommended: The trial to use.
+        rule: Why it was chosen.
+        code: Python that builds it as `batch_sampler`, or for a stream as `loader`. The command's
+            code reads your file. The code from `tune` expects the variable `lengths`.
+        estimated_from: The size of the random sample that was measured, or `None` if all was.
+        quadratic: The argument of that name.
+        window: The argument of that name.
+    """
+
+    num_samples: int
+    oversize: int
+    trials: list[Trial]
+    recommended: Trial
+    rule: str
+    code: str
+    estimated_from: int | None = None
+    quadratic: float | None = None
+    window: int | None = None
+
+    def __str__(self) -> str:
+        title = f"{self.num_samples:,} samples"
+        if self.estimated_from:
+            title += f"; the figures are estimated from a random sample of {self.estimated_from:,}"
+        choice = [f"Recommended (*): {self.recommended.name}", self.rule]
+        parts = [[title], self._table(), self._legend(), self._notes(), choice, [self.code]]
+        return "\n\n".join("\n".join(lines) for lines in parts if lines)
+
+    def _table(self) -> list[str]:
+        ranked = self.recommended.wait is not None
+        table = [["  setting", "batches", "largest", "waste", "repeats", *["wait"] * ranked]]
+        for trial in self.trials:
+            shares = (trial.waste, trial.repeat_rate, trial.wait)
+            table.append(
+                [
+                    f"{'*' if trial is self.recommended else ' '} {trial.name}",
+                    f"{trial.num_batches:,}",
+                    amount(trial.largest_batch),
+                    *(f"{share:.1%}" for share in shares if share is not None),
+                ]
+            )
+        first, *widths = (max(map(len, column)) + 2 for column in zip(*table, strict=True))
+        return [name.ljust(first) + "".join(map(str.rjust, row, widths)) for name, *row in table]
+
+    def _legend(self) -> list[str]:
+        packs = "; for packs, the room left empty" * (self.trials[-1].kind == "packing")
+        return [
+            "largest: the padded size of the largest batch",
+            f"waste:   the share of compute that goes to padding{packs}",
+            "repeats: how often two samples that share a batch share one in the next epoch too",
+            *["wait:    the share of time that ranks wait for the slowest one"]
+            * (self.recommended.wait is not None),
+        ]
+
+    def _notes(self) -> list[str]:
+        notes = []
+        if self.quadratic:
+            notes.append(f"A length n counts as n + n**2 / {self.quadratic} of compute.")
+        if self.window:
+            notes.append("The figures assume that the stream gives its samples in random order.")
+        if self.oversize:
+            notes.append(
+                f"{self.oversize:,} sample(s) exceed max_tokens, so each gets a batch of its own."
+            )
+        return notes
