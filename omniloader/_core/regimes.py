@@ -16,7 +16,11 @@ from omniloader._core.tiers import cheapest_ends
 
 
 class Regime(ABC):
-    """A padding rule. Subclass it and write `padded_length`."""
+    """A padding rule. Subclass it and write `padded_length`.
+
+    A collator applies its regime to every key that has an axis. Give the rule `Stack()` to keys
+    that must keep their shape, such as images and class vectors.
+    """
 
     @abstractmethod
     def padded_length(self, longest: float) -> float:
@@ -33,9 +37,17 @@ class NativeLength(Regime):
     `multiple_of` may be a fraction, for lengths in seconds. The default, 1, rounds nothing, so
     that seconds stay exact.
 
+    A collator rounds up every key that has an axis, even an image's 3 colour channels. Give such
+    keys the rule `Stack()`.
+
     Examples:
         >>> NativeLength(multiple_of=8).padded_length(13)
         16
+        >>> from omniloader import DynamicCollator, Stack
+        >>> collate = DynamicCollator(regime=NativeLength(8), rules={"classes": Stack()})
+        >>> batch = collate([{"ids": [5, 6], "classes": [0.2, 0.3, 0.5]}])
+        >>> batch["ids"].shape, batch["classes"].shape
+        (torch.Size([1, 8]), torch.Size([1, 3]))
     """
 
     multiple_of: float = 1
@@ -58,7 +70,8 @@ class NativeLength(Regime):
 class FixedLength(Regime):
     """Pad to `time_dim` and crop what is longer. Bucketing changes no shape here.
 
-    Without `time_dim`, a collator takes each key's own from its schema.
+    Without `time_dim`, a collator takes each key's own from its schema. Give the rule `Stack()`
+    to keys that it must not pad or crop, such as images and class vectors.
 
     Examples:
         >>> FixedLength(128).padded_length(500)
@@ -82,7 +95,8 @@ class FixedLength(Regime):
 class TieredLength(Regime):
     """Pad to the next of a few lengths, so that a compiler sees few shapes.
 
-    A sample beyond the last tier is an error.
+    A sample beyond the last tier is an error. In a collator, give the rule `Stack()` to keys that
+    it must not pad to a tier, such as images and class vectors.
 
     Examples:
         >>> TieredLength([64, 128, 512]).padded_length(65)
