@@ -40,10 +40,9 @@ def _sampler(setting: Setting, job: Job) -> tuple[list[str], str]:
     options = [*_keywords(setting.options), *_cost(job), *seed]
     lines = [_call("batch_sampler", name, [f"ShuffledSampler({order})", "lengths", *options])]
     if job.ranks:
-        balance = ", balance=False" if setting.kind == "random" else ""
         lines += [
             "# Run the next line after the process group has started, or omit it for the Trainer.",
-            f"batch_sampler = DistributedBatchSampler(batch_sampler{balance})",
+            "batch_sampler = DistributedBatchSampler(batch_sampler)",
         ]
     lines += [
         "# Pass it to DataLoader as batch_sampler=, and call its set_epoch(epoch) before each",

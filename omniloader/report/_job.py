@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
+from torch.utils.data import DistributedSampler
 
 from omniloader._checks import (
     Array,
@@ -131,6 +132,8 @@ class Job:
     def plan(self, setting: Setting, epoch: int) -> Plan:
         """Return all ranks' batches in an epoch, step by step."""
         kind, options = setting
+        if kind == "random" and self.ranks:
+            return self._dealt_by_torch(self.ranks, epoch)
         options = {name: value for name, value in options.items() if name != "window"}
         order = ShuffledSampler(len(self.lengths), self.seed)
         if self.window and kind != "random":
@@ -138,11 +141,22 @@ class Job:
             return self._streamed(order.order_at(epoch)[:], policy, setting, epoch)
         sampler = SAMPLERS[kind](order, self.lengths, **options, cost=self.cost, seed=self.seed)
         if self.ranks:
-            # Random batches stand for torch's DistributedSampler, which does not balance.
-            sampler = DistributedBatchSampler(sampler, self.ranks, 0, balance=kind != "random")
+            sampler = DistributedBatchSampler(sampler, self.ranks, 0)
         sampler.set_epoch(epoch)
         (plan,) = whole_epoch(sampler.runner)
         return plan
+
+    def _dealt_by_torch(self, ranks: int, epoch: int) -> Plan:
+        """Return the batches that a `DistributedSampler` and a `DataLoader` give every rank."""
+        dataset: Any = self.lengths
+        sampler: Any = DistributedSampler(dataset, 1, 0, seed=self.seed % 2**63)
+        sampler.set_epoch(epoch)
+        # It shuffles once for all ranks, repeats the first samples to fill up, and deals in turn.
+        share = -(-len(self.lengths) // ranks)
+        shares = np.resize(np.fromiter(sampler, np.int64), (share, ranks)).T
+        steps = np.split(shares, range(self.batch_size, share, self.batch_size), axis=1)
+        sizes = np.repeat([step.shape[1] for step in steps], ranks)
+        return Plan(np.concatenate(steps, axis=None), offsets_of(sizes), np.arange(len(sizes)))
 
     def _streamed(self, order: Array, policy: Any, setting: Setting, epoch: int) -> Plan:
         """Run each rank's `StreamLoader` over indices. Uneven tails need no process group."""

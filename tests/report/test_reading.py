@@ -79,6 +79,10 @@ def test_files_as_people_save_them(tmp_path, name, content, field, spoil):
     assert (lengths.tolist(), lengths.dtype) == ([3, 12, 2], np.int64)
 
 
+def test_a_key_named_with_a_dot_wins_over_the_whole_record(tmp_path):
+    assert read_lengths(written(tmp_path, "a.json", '{"n": 9, ".": 3}'), ".").tolist() == [3]
+
+
 def test_seconds_long_cells_and_other_code_pages(tmp_path):
     assert read_lengths(
         written(tmp_path, "a.csv", b"t;s\ncaf\xe9;1,5\nb;14,085\n"), "s"

@@ -58,19 +58,16 @@ def test_the_printed_code_gives_the_printed_figures(lengths, options):
         assert best.wait == pytest.approx(1 - costs.mean() / costs.max(axis=0).mean())
 
 
-def test_random_batches_wait_as_long_as_with_a_distributed_sampler():
-    lengths = np.random.RandomState(0).lognormal(4, 0.7, 64_000).astype(int)
-    shares = [BatchSampler(DistributedSampler(lengths, 8, rank), 8, False) for rank in range(8)]
+@pytest.mark.parametrize("lengths", [LENGTHS, PAIRS], ids=["one field", "two fields"])
+@pytest.mark.parametrize(("ranks", "seed"), [(1, 0), (4, 0), (7, 3), (200, 0)])
+def test_the_random_row_is_a_distributed_samplers(lengths, ranks, seed):
+    samplers = [DistributedSampler(lengths, ranks, rank, seed=seed) for rank in range(ranks)]
+    shares = [list(BatchSampler(sampler, 8, drop_last=False)) for sampler in samplers]
     costs = np.array([[padded_size([batch], lengths) for batch in share] for share in shares])
-    wait = 1 - costs.mean() / costs.max(axis=0).mean()
-    assert tune(lengths, 8, ranks=8).trials[0].wait == pytest.approx(wait, abs=0.02)
-    assert wait > 0.3
-
-
-def test_recommended_random_batches_are_built_as_they_were_measured():
-    result = tune([7] * 64, 1, ranks=2)
-    assert result.recommended.kind == "random"
-    assert "DistributedBatchSampler(batch_sampler, balance=False)" in result.code
+    random = tune(lengths, 8, ranks=ranks, seed=seed).trials[0]
+    assert (random.num_batches, random.largest_batch) == (costs.size, costs.max())
+    assert random.waste == pytest.approx(1 - lengths[flat(flat(shares))].sum() / costs.sum())
+    assert random.wait == pytest.approx(1 - costs.mean() / costs.max(axis=0).mean())
 
 
 @pytest.mark.parametrize(

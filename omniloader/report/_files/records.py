@@ -83,7 +83,9 @@ def _is_record(whole: Any, fields: list[str]) -> bool:
         return True
     if not fields:
         return len(whole) == 1 and not any(isinstance(value, dict) for value in whole.values())
-    if fields[0] == "." or (sum(nested) > 1 and all(map(str.isdecimal, whole))):
+    if fields[0] == ".":
+        return "." in whole
+    if sum(nested) > 1 and all(map(str.isdecimal, whole)):
         return False
     try:
         terms(fields[0], lambda path: value_at(whole, path))
