@@ -97,6 +97,7 @@ def hard_inputs(size):
         "half the mix from 5 samples": epoch(LengthBucketBatchSampler, mix, lengths, 32),
         "packing float lengths": epoch(PackingBatchSampler, ShuffledSampler(size), floats, 200),
         "spread, floats, batch 3": epoch(ours, floats, 3, **spread),
+        "the same, rounded to hundredths": epoch(ours, floats.round(2), 3, **spread),
         "eight fields": epoch(ours, eight),
         "six tiers fitted to a tenth as many floats": lambda: TieredLength.fit(floats[::10], 6),
     }

@@ -40,11 +40,14 @@ def idle(ranks, cost):
 
 
 def long_documents(lengths):
-    header("Code files in packs of 32,768 on 8 ranks", "balanced by", "packs", "compute idle")
-    pieces = ol.ChunkedDataset(lengths, lengths, 32_768).lengths
-    for name, cost in (("tokens", None), ("n + n**2 / 24576", attention)):
-        ranks = world(sampler(pieces, ol.Packs(32_768, cost=cost)), 8)
-        row(name, 8 * len(ranks[0]), f"{idle(ranks, lambda b: attention(pieces[b]).sum()):.1%}")
+    columns = "files", "balanced by", "packs", "compute idle"
+    header("Code files in packs of 32,768 on 8 ranks", *columns)
+    for files in (lengths, np.random.RandomState(0).choice(lengths, 20_000)):
+        pieces = ol.ChunkedDataset(files, files, 32_768).lengths
+        for name, cost in (("tokens", None), ("n + n**2 / 24576", attention)):
+            ranks = world(sampler(pieces, ol.Packs(32_768, cost=cost)), 8)
+            lost = idle(ranks, lambda pack, pieces=pieces: attention(pieces[pack]).sum())
+            row(f"{len(files):,}", name, f"{8 * len(ranks[0]):,}", f"{lost:.1%}")
 
     header("Code files in packs of 2,048", "method", "tokens lost", "packs", "lower bound")
     pieces = ol.ChunkedDataset(lengths, lengths, 2048).lengths

@@ -7,7 +7,7 @@ import numpy as np
 from omniloader._checks import Array
 from omniloader._core.costs import Pricing
 from omniloader._core.plan import even_offsets, field_sum, widened
-from omniloader._core.sorting import sort_pools, tile
+from omniloader._core.sorting import narrowed, sort_pools, tile
 from omniloader._core.spread import spread_offsets
 
 
@@ -29,6 +29,8 @@ def cut_buckets(
     if lengths.ndim == 1:
         return cut(sort_pools(lengths, pool_size), lengths, spread)
 
+    lengths = narrowed(lengths)
+
     # No order is best for several fields. Trying the plain sorts, and no sort, as well as the
     # tiling is what guarantees never to pad more than they do.
     def candidates() -> Iterator[tuple[Array, Array]]:
@@ -42,7 +44,10 @@ def cut_buckets(
                 yield cut(order, keys, spread=True)
         yield np.arange(len(lengths)), offsets
 
-    return min(candidates(), key=lambda plan: pricing.of_batches(lengths[plan[0]], plan[1]).sum())
+    def cost(plan: tuple[Array, Array]) -> float:
+        return pricing.of_batches(lengths.take(plan[0], axis=0), plan[1]).sum().item()
+
+    return min(candidates(), key=cost)
 
 
 def single_offsets(lengths: Array, batch_size: int) -> Array:

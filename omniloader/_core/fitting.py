@@ -8,6 +8,7 @@ from itertools import islice
 import numpy as np
 
 from omniloader._checks import Array
+from omniloader._core.plan import run_numbers
 from omniloader._core.sorting import runs_of, sort_pools
 
 _LOOK_BACK = 8  # a batch too full for a unit stays open until so many newer ones exist
@@ -26,32 +27,49 @@ def fit_units(
         pools: The rising pool number of each unit.
     """
     keys = np.arange(len(costs)) if apart is None else apart
-    order = sort_pools(costs.max() - costs)
+    batch_of = np.empty(len(costs), np.int64)
+
+    def fit(order: Array, bounds: Array, opened: int) -> Array:
+        """Place the units of each pool between two `bounds`, and return the batches' free seats."""
+        seats = capacity[order]
+        if apart is not None:
+            moved = _in_time(seats, counts[order], apart[order], bounds)
+            order, seats = order[moved], seats[moved]
+            # A unit that came forward must leave room for longer ones to join it, if any can.
+            lift = run_numbers(bounds) * seats.max(initial=0)
+            seats = np.minimum.accumulate((seats + lift)[::-1])[::-1] - lift
+        seats = np.maximum(seats, counts[order])
+        batches, free = _first_fit(seats, counts[order], keys[order], np.diff(bounds).tolist())
+        batch_of[order] = opened + batches
+        return free
+
+    order, free = sort_pools(costs.max() - costs), np.arange(0)
     order = order[sort_pools(capacity[order])]
-    batch_of, opened = np.empty(len(order), np.int64), 0
     if pools[0] < pools[-1]:
-        pooled, sizes = order[runs_of(pools[order])[0]], np.diff(runs_of(pools)[1]).tolist()
-        batch_of[pooled], free = _first_fit(capacity[pooled], counts[pooled], keys[pooled], sizes)
+        by_pool, bounds = runs_of(pools[order])
+        free = fit(order[by_pool], bounds, 0)
         # Each pool leaves some batches open. Fitting their units again as one pool closes most.
-        order, opened = order[free[batch_of[order]] >= counts.min()], len(free)
-    if apart is not None:
-        order = order[_in_time(capacity[order], counts[order], apart[order])]
-    # A unit that came forward must leave room for longer ones to join it, if any can.
-    seats = np.maximum(np.minimum.accumulate(capacity[order][::-1])[::-1], counts[order])
-    batch_of[order] = opened + _first_fit(seats, counts[order], keys[order], [len(order)])[0]
+        order = order[free[batch_of[order]] >= counts.min()]
+    fit(order, np.array([0, len(order)]), len(free))
     return runs_of(batch_of)
 
 
-def _in_time(capacity: Array, counts: Array, keys: Array) -> Array:
-    """Return an order in which a key's last `k` units come before the last `k` batches.
+def _in_time(capacity: Array, counts: Array, keys: Array, bounds: Array) -> Array:
+    """Return an order in which a key's last `k` units come before their pool's last `k` batches.
 
     Otherwise, a key that is common among the shortest units ends in many small batches.
     """
-    by_key, runs = runs_of(keys)
+    pools = run_numbers(bounds)
+    by_key = runs_of(keys)[0]
+    changes = (np.diff(keys[by_key], append=-1) != 0) | (np.diff(pools[by_key], append=-1) != 0)
+    ends = np.flatnonzero(changes) + 1
     to_come = np.empty(len(keys))
-    to_come[by_key] = np.repeat(runs[1:], np.diff(runs)) - np.arange(len(keys))
-    batches_left = np.cumsum((counts / capacity)[::-1])[::-1]
-    return np.argsort(-np.maximum(batches_left, to_come * (to_come > 1)), kind="stable")
+    to_come[by_key] = np.repeat(ends, np.diff(ends, prepend=0)) - np.arange(len(keys))
+    # Time is counted in batches, and runs on through the pools.
+    time = np.append(0, np.cumsum(counts / capacity))
+    opens, closes = time[bounds[:-1]][pools], time[bounds[1:]][pools]
+    due = np.clip(closes - to_come * (to_come > 1), opens, time[:-1])
+    return np.argsort(due, kind="stable")
 
 
 def _first_fit(

@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import chain
+from math import inf
 from operator import neg
 from typing import Any, TypeAlias
 
@@ -73,7 +74,10 @@ def best_fit(values: Sequence[Any], counts: Sequence[int], capacity: float) -> P
     # in a heap. Each one that it releases is fuller than all with room, so those form a stack.
     too_full: list[tuple[Any, tuple[int, ...], int]] = []
     with_room: list[tuple[Any, tuple[int, ...], int]] = []
-    for position, (value, count) in enumerate(zip(values, counts, strict=True)):
+    following = 0
+    while following < len(values):
+        position, following = following, following + 1
+        value, count = values[position], counts[position]
         while count:
             while too_full and too_full[0][0] + value <= capacity:
                 with_room.append(heapq.heappop(too_full))
@@ -84,7 +88,17 @@ def best_fit(values: Sequence[Any], counts: Sequence[int], capacity: float) -> P
                 each, filled = each + 1, filled + value
             taken = min(repeats, count // each)
             count -= taken * each
-            heapq.heappush(too_full, (filled, pattern + (position,) * each, taken))
+            added = (position,) * each
+            if taken == 1 and not count:
+                # Floats are mostly distinct. While the heap releases no rival, this pack takes the
+                # next ones too, and they need no trip through the heap.
+                rival = too_full[0][0] if too_full else inf
+                while following < len(values) and counts[following] == 1:
+                    if not filled + values[following] <= capacity < rival + values[following]:
+                        break
+                    filled, following = filled + values[following], following + 1
+                added += tuple(range(position + 1, following))
+            heapq.heappush(too_full, (filled, pattern + added, taken))
             if pattern and taken < repeats:
                 with_room.append((used, pattern, repeats - taken))
     return [(pattern, repeats) for _, pattern, repeats in too_full + with_room]

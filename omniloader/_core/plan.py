@@ -37,8 +37,9 @@ class Plan:
         """Yield the served batches from number `start` on, each as a new list."""
         for at in range(start, len(self), _BATCHES_AT_ONCE):
             part = self.serving(self.order[at : at + _BATCHES_AT_ONCE]).joined()
+            indices = part.indices.tolist()
             for first, stop in pairwise(part.offsets.tolist()):
-                yield part.indices[first:stop].tolist()
+                yield indices[first:stop]
 
     def serving(self, order: Array) -> "Plan":
         return Plan(self.indices, self.offsets, order)
@@ -48,7 +49,7 @@ class Plan:
         starts, sizes = self.offsets[self.order], self.sizes
         offsets = offsets_of(sizes)
         offsets = np.append(offsets[:-1:count], offsets[-1])
-        return Plan(self.indices[ranges(starts, sizes)], offsets, np.arange(len(offsets) - 1))
+        return Plan(self.indices.take(ranges(starts, sizes)), offsets, np.arange(len(offsets) - 1))
 
     @cached_property
     def digest(self) -> str:

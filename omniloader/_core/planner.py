@@ -109,7 +109,7 @@ class Planner:
             if skipped.any():
                 indices, lengths = indices[~skipped], lengths[~skipped]
         order, offsets = self._cut(indices, lengths)
-        return self.ordered(indices[order], offsets, seed)
+        return self.ordered(indices.take(order), offsets, seed)
 
     def ordered(self, indices: Array, offsets: Array, seed: int) -> Plan:
         count = len(offsets) - 1

@@ -99,9 +99,10 @@ def as_keys(name: str, values: Any, size: int) -> Keys | None:
 
 def extra_copies(indices: Array) -> int:
     """Return how many of `indices` repeat an earlier one."""
-    if indices.max(initial=0) >= 16 * len(indices):
+    size = int(indices.max(initial=0)) + 1
+    if size > 16 * len(indices):
         return int(np.count_nonzero(np.diff(np.sort(indices)) == 0))
-    seen = np.zeros(16 * len(indices), bool)
+    seen = np.zeros(size, bool)
     seen[indices] = True
     return len(indices) - int(np.count_nonzero(seen))
 

@@ -58,7 +58,7 @@ def _whole_steps(
         return plan, permutation(len(plan), seed)[:excess]
     needed, units = len(plan) + size - excess, int(planner.leads(plan).sum())
     if needed <= units:
-        return planner.split(plan, size - excess), np.arange(0)
+        return _split_to_steps(planner, plan, excess), np.arange(0)
     if strict:
         raise ValueError(
             f"whole steps of {size} need {needed} batches, but {_owner(planner, plan)} has only "
@@ -66,6 +66,19 @@ def _whole_steps(
             "batches, tail='drop', or for evaluation tail='uneven'"
         )
     return plan, sort_pools(plan.sizes)[:excess]
+
+
+def _split_to_steps(planner: Planner, plan: Plan, excess: int) -> Plan:
+    """Split the costliest batches or, if a `cost` says that ranks wait less, the cheapest ones."""
+    size = planner.grid.size
+    options = [planner.split(plan, size - excess)]
+    if planner.limits.pricing.cost and _balances(planner):
+        rising = plan.order[sort_pools(planner.costs(plan)[plan.order])]
+        cheapest, others = (plan.serving(part).joined() for part in np.split(rising, [excess]))
+        if planner.leads(cheapest).sum() >= size:
+            options.append(chained([planner.split(cheapest, size - excess), others]))
+            options.sort(key=lambda each: np.sort(planner.costs(each))[size - 1 :: size].sum())
+    return options[0]
 
 
 def _owner(planner: Planner, plan: Plan) -> str:

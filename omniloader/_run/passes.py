@@ -31,8 +31,7 @@ class Passes:
 
     def follow(self, this: Pass) -> None:
         """Give the place to a pass that is asked for a batch."""
-        if not self._open or self._open[-1] is not this:
-            self._open = [*(each for each in self._open if each is not this), this]
+        self._open = [*(each for each in self._open if each is not this), this]
         self.last, self.unstarted = this, None
 
     def close(self, this: Pass) -> None:

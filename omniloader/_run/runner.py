@@ -119,7 +119,7 @@ class Runner:
         return this
 
     def follow(self, this: Pass) -> None:
-        """Note that a pass was asked for a batch."""
+        """Give the place to a pass that was asked for a batch."""
         self.passes.follow(this)
         if this.served or this.cursor.position or this.cursor.finished:
             self._counted = this.epoch + 1
@@ -240,27 +240,28 @@ class _Batches:
         return self
 
     def __next__(self) -> list[int]:
-        runner = self._runner
-        if self._pass is None:
-            self._pass, self._passes = runner.begin(), runner.passes
-            self._batches = self._pass.serve(runner.tell)
-        this = self._pass
-        if this.done:
+        runner, this, passes = self._runner, self._pass, self._runner.passes
+        if this is None:
+            this = self._pass = runner.begin()
+            self._passes = passes
+            self._batches = this.serve(runner.tell)
+        if this.exhausted and this.done:  # the first test spares each batch a call
             raise StopIteration
-        if self._passes is not runner.passes:
+        if self._passes is not passes:
             raise RuntimeError(
                 "this iterator began before load_state_dict(), so its batches are from the old "
                 "place; load the state first, and then iterate over the loader"
             )
         batch = next(self._batches, None)
         this.asked += 1
-        runner.follow(this)
+        if passes.last is not this or passes.unstarted:
+            runner.follow(this)
         if batch is not None:
             return batch
         # A wrapper between us and the DataLoader will not pass on its requests past the end.
         this.lead = guards.prefetch_lead(of=self)
         if this.done:
-            self._passes.close(this)
+            passes.close(this)
         raise StopIteration
 
     def __del__(self) -> None:
