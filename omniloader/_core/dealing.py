@@ -56,7 +56,7 @@ def met_before(batch_of: Array, keys: Array) -> Array:
 def _deal(loads: Array, limits: Array, apart: Array | None) -> tuple[Array, Array]:
     """Open as many packs as the lower bound asks, fill them, and repeat with what is left."""
     shares = (loads / limits).max(axis=1)
-    waiting = sort_pools(shares.max() - shares)
+    waiting = _roughly_sorted(1 - shares.clip(max=1))
     alone = (loads[waiting] > limits).any(axis=1)
     samples, packs = [waiting[alone]], [np.arange(alone.sum())]
     waiting, opened = waiting[~alone], int(alone.sum())
@@ -76,7 +76,10 @@ def _deal(loads: Array, limits: Array, apart: Array | None) -> tuple[Array, Arra
 def _fill(loads: Array, limits: Array, keys: Array | None, count: int) -> tuple[Array, Array]:
     """Deal samples, largest first, to the emptiest of `count` packs. Return who went where."""
     used, fullness = np.zeros((count, len(limits)), loads.dtype), np.zeros(count)
-    tries, taken = np.zeros(len(loads), np.int64), set[int]()
+    tries = np.zeros(len(loads), np.int64)
+    # Which key is in which pack. Two pairs that share an entry only cost a sample one more try.
+    pairs = 0 if keys is None else int(keys.max()) + count
+    taken = np.zeros(min(pairs, 32 * len(loads) + 65_537), bool)
     placed, places, refused, dealt = [], [], np.arange(0), 0
     while dealt < len(loads) or len(refused):
         # One round serves every pack that dealing one by one would reach before any comes twice.
@@ -85,7 +88,7 @@ def _fill(loads: Array, limits: Array, keys: Array | None, count: int) -> tuple[
         wanted = min(max(near, _TRIES), count) - len(refused)
         fresh = np.arange(dealt, min(dealt + max(wanted, 0), len(loads)))
         hand, dealt = np.append(refused, fresh), dealt + len(fresh)
-        packs = sort_pools(fullness)[: max(len(hand), _TRIES)]
+        packs = _roughly_sorted(fullness)[: max(len(hand), _TRIES)]
         # Turning the packs round shows a refused sample another one each time.
         packs = np.roll(packs, -tries[hand[0]])[: len(hand)]
         if len(limits) > 1 and len(fresh):
@@ -93,9 +96,9 @@ def _fill(loads: Array, limits: Array, keys: Array | None, count: int) -> tuple[
             theirs[:] = theirs[_opposites(loads[fresh] / limits, used[theirs] / limits)]
         fits = (used[packs] + loads[hand] <= limits).all(axis=1)
         if keys is not None:
-            seats = keys[hand] + packs
-            fits &= ~np.fromiter(map(taken.__contains__, seats.tolist()), bool, len(seats))
-            taken.update(seats[fits].tolist())
+            seats = (keys[hand] + packs) % len(taken)
+            fits &= ~taken[seats]
+            taken[seats[fits]] = True
         packs = packs[fits]
         used[packs] += loads[hand[fits]]
         fullness[packs] = (used[packs] / limits).max(axis=1)
@@ -104,6 +107,11 @@ def _fill(loads: Array, limits: Array, keys: Array | None, count: int) -> tuple[
         tries[hand] += 1
         refused = hand[~fits & (tries[hand] < _TRIES)]
     return np.concatenate(placed), np.concatenate(places)
+
+
+def _roughly_sorted(shares: Array) -> Array:
+    """Return the order of `shares` from 0 to 1, to 16 bits, which sort several times faster."""
+    return sort_pools((shares * 0xFFFF).astype(np.uint16))
 
 
 def _opposites(shares: Array, used: Array) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 
 from omniloader._checks import Array
 from omniloader._core.plan import run_numbers
-from omniloader._core.sorting import runs_of, sort_pools
+from omniloader._core.sorting import narrowed, runs_of, sort_pools
 
 _LOOK_BACK = 8  # a batch too full for a unit stays open until so many newer ones exist
 
@@ -59,15 +59,15 @@ def _in_time(capacity: Array, counts: Array, keys: Array, bounds: Array) -> Arra
 
     Otherwise, a key that is common among the shortest units ends in many small batches.
     """
-    pools = run_numbers(bounds)
-    by_key = runs_of(keys)[0]
-    changes = (np.diff(keys[by_key], append=-1) != 0) | (np.diff(pools[by_key], append=-1) != 0)
-    ends = np.flatnonzero(changes) + 1
+    by_key, runs = runs_of(keys)
+    is_last = np.diff(narrowed(run_numbers(bounds))[by_key], append=-1) != 0
+    is_last[runs[1:] - 1] = True
+    ends = np.flatnonzero(is_last) + 1
     to_come = np.empty(len(keys))
     to_come[by_key] = np.repeat(ends, np.diff(ends, prepend=0)) - np.arange(len(keys))
     # Time is counted in batches, and runs on through the pools.
     time = np.append(0, np.cumsum(counts / capacity))
-    opens, closes = time[bounds[:-1]][pools], time[bounds[1:]][pools]
+    opens, closes = (np.repeat(time[at], np.diff(bounds)) for at in (bounds[:-1], bounds[1:]))
     due = np.clip(closes - to_come * (to_come > 1), opens, time[:-1])
     return np.argsort(due, kind="stable")
 
