@@ -1,7 +1,9 @@
-"""DDP training that reaches the same weights on 1, 2 or 4 ranks, and survives being killed.
+"""DDP training that survives being killed, and resumes on any number of ranks or token budget.
 
-torchrun --standalone --nproc-per-node 4 examples/ddp_resume.py run.pt --kill-at 7
+torchrun --standalone --nproc-per-node 3 examples/ddp_resume.py run.pt --kill-at 7
 torchrun --standalone --nproc-per-node 2 examples/ddp_resume.py run.pt
+
+Each epoch trains on every sample once. On 1, 2 or 4 ranks, the weights are the same too.
 """
 
 import argparse
@@ -27,12 +29,14 @@ GRID, EPOCHS, VOCABULARY = 4, 3, 32
 
 
 def counting_task(size=200):
-    """Samples that count upwards from a random token; each token's label is the next one."""
-    starts, lengths = torch.randint(VOCABULARY, (size,)), torch.randint(2, 40, (size,))
-    runs = [
-        (start + torch.arange(n + 1)) % VOCABULARY for start, n in zip(starts, lengths, strict=True)
-    ]
-    return [{"tokens": run[:-1], "labels": run[1:]} for run in runs]
+    """Samples that count upwards. After a prompt, each token's label is the next token."""
+    samples = []
+    for index, length in enumerate(torch.randint(2, 40, (size,)).tolist()):
+        tokens = (torch.randint(VOCABULARY, ()) + torch.arange(length)) % VOCABULARY
+        labels = (tokens + 1) % VOCABULARY
+        labels[: torch.randint(length, ())] = -100
+        samples.append({"index": index, "tokens": tokens, "labels": labels})
+    return samples
 
 
 def save(path, **checkpoint):
@@ -45,41 +49,49 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkpoint", type=Path, help="resumed if it exists, and saved each step")
     parser.add_argument("--kill-at", type=int, help="die after this many steps, to try resuming")
+    parser.add_argument("--max-tokens", type=int, default=128, help="the budget of one batch")
     args = parser.parse_args()
     dist.init_process_group("gloo")
     torch.manual_seed(0)
 
     dataset = counting_task()
     lengths = sequence_lengths(dataset, "tokens")
-    batches = TokenBudgetBatchSampler(ShuffledSampler(len(dataset)), lengths, max_tokens=128)
-    sampler = DistributedBatchSampler(batches, grid_size=GRID)
+    targets = [int((sample["labels"] != -100).sum()) for sample in dataset]
+    batches = TokenBudgetBatchSampler(ShuffledSampler(len(dataset)), lengths, args.max_tokens)
+    # A fixed grid keeps the steps the same on every world size that divides it.
+    ranks = dist.get_world_size()
+    sampler = DistributedBatchSampler(batches, grid_size=None if GRID % ranks else GRID)
     loader = DataLoader(dataset, batch_sampler=sampler, collate_fn=DynamicCollator())
-    accumulation = GRID // dist.get_world_size()
+    accumulation = sampler.grid_size // ranks
 
     model = nn.Sequential(nn.Embedding(VOCABULARY, 16), nn.Tanh(), nn.Linear(16, VOCABULARY))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.9)
+    uses = torch.zeros(len(dataset))  # of each sample, to show that none is lost or repeated
     if args.checkpoint.exists():
         checkpoint = torch.load(args.checkpoint, weights_only=True)
         model.load_state_dict(checkpoint["model"])
         optimizer.load_state_dict(checkpoint["optimizer"])
-        sampler.load_state_dict(checkpoint["sampler"])
+        sampler.load_state_dict(checkpoint["sampler"], replan=True)
+        uses = checkpoint["uses"] if dist.get_rank() == 0 else uses
     sampler.verify()
     parallel, steps = DistributedDataParallel(model), 0
 
     for epoch in range(sampler.epoch, EPOCHS):
         sampler.set_epoch(epoch)
-        targets = sampler.step_totals(lengths)
+        step_targets = sampler.step_totals(targets)
         for i, batch in enumerate(loader):
             ends_step = (i + 1) % accumulation == 0
             with nullcontext() if ends_step else parallel.no_sync():
                 logits = parallel(batch["tokens"]).transpose(1, 2)
                 loss = nn.functional.cross_entropy(logits, batch["labels"], reduction="sum")
                 # The mean over all the step's targets. DDP averages over ranks, so undo that.
-                (loss * dist.get_world_size() / targets[i // accumulation]).backward()
+                (loss * ranks / step_targets[i // accumulation]).backward()
+            uses[batch["index"]] += 1
             if not ends_step:
                 continue
             optimizer.step()
             optimizer.zero_grad()
+            dist.all_reduce(all_uses := uses.clone())
             if dist.get_rank() == 0:
                 state = sampler.state_dict(consumed=i + 1)
                 save(
@@ -87,6 +99,7 @@ def main():
                     model=model.state_dict(),
                     optimizer=optimizer.state_dict(),
                     sampler=state,
+                    uses=all_uses,
                 )
             steps += 1
             if steps == args.kill_at:
@@ -94,7 +107,8 @@ def main():
                 os._exit(1)
         if dist.get_rank() == 0:
             norm = nn.utils.parameters_to_vector(model.parameters()).norm()
-            print(f"epoch {epoch}: {len(targets)} steps, norm of the weights {norm:.4f}")
+            counts = all_uses.int().unique().tolist()
+            print(f"epoch {epoch}: uses of a sample {counts}, norm of the weights {norm:.4f}")
     dist.barrier()
     dist.destroy_process_group()
 

@@ -51,6 +51,15 @@ def test_ddp_reaches_one_set_of_weights_on_any_world_size_and_across_a_kill(tmp_
     torch.testing.assert_close(train("killed", 2)[1]["model"], expected["model"], rtol=0, atol=1e-5)
 
 
+def test_ddp_trains_on_each_sample_once_across_changes_of_ranks_and_budget(tmp_path):
+    script, path = EXAMPLES / "ddp_resume.py", tmp_path / "run.pt"
+    for ranks, *args in [(3, "--kill-at", 4), (2, "--kill-at", 2)]:
+        assert python(script, path, *args, ranks=ranks, check=False).returncode
+        assert set(torch.load(path, weights_only=True)["uses"].tolist()) == {0, 1}
+    out = python(script, path, "--max-tokens", 96, ranks=2).stdout
+    assert re.findall(r"uses of a sample \[(.*)\]", out) == ["1", "2", "3"]
+
+
 def test_two_modules_exchange_by_position():
     assert python(EXAMPLES / "two_modules.py", ranks=5).stdout.count("all 56 embeddings") == 3
 

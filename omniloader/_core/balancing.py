@@ -3,17 +3,20 @@
 import heapq
 import warnings
 from collections.abc import Iterator
+from itertools import chain
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from omniloader._checks import Array, as_lengths, whole_number
-from omniloader._core.plan import Plan
+from omniloader._core.plan import Plan, run_numbers
 from omniloader._core.planner import Planner
-from omniloader._core.policies import Policy, check_indexed
+from omniloader._core.policies import Budget, Policy, check_indexed, has_own_cut
+from omniloader._core.sorting import runs_of
 
 _MOST_TRADES = 32
 _EVEN_ENOUGH = 1.002
+_WORTH_A_BATCH = 1.01  # to get this even, a budget may give each rank one more micro-batch
 
 
 def balance(lengths: ArrayLike, num_replicas: int, policy: Policy) -> list[list[list[int]]]:
@@ -45,7 +48,9 @@ def balance(lengths: ArrayLike, num_replicas: int, policy: Policy) -> list[list[
     if not len(samples):
         return [[] for _ in range(count)]
     best, least = None, np.inf
-    for shares in _candidates(planner, samples, count):
+    # A budget pads least when all samples are cut at once, so it does not try them one by one.
+    ways = [_by_batch] if _is_budget(planner) else [_by_sample, _by_batch]
+    for shares in chain.from_iterable(way(planner, samples, count) for way in ways):
         totals = [_total(planner, share) for share in shares]
         if max(totals) < least:
             best, least = shares, max(totals)
@@ -59,8 +64,8 @@ def balance(lengths: ArrayLike, num_replicas: int, policy: Policy) -> list[list[
     return [list(share.batches()) for share in best]
 
 
-def _candidates(planner: Planner, samples: Array, count: int) -> Iterator[list[Plan]]:
-    """Yield ways to share the samples: one by one and then cut, or cut and then batch by batch."""
+def _by_sample(planner: Planner, samples: Array, count: int) -> Iterator[list[Plan]]:
+    """Share out the samples and cut each rank's. Yield that, and again after each trade."""
     costs = planner.limits.pricing.of_samples(planner.room(samples))
     size = planner.full_size
     seats = -(-len(samples) // (count * size)) * size if size else len(samples)
@@ -85,14 +90,58 @@ def _candidates(planner: Planner, samples: Array, count: int) -> Iterator[list[P
         for rank in traders:
             shares[rank] = cut(rank)
 
-    plan = planner.plan(samples, 0)
-    if len(plan) + -len(plan) % count <= len(samples):
-        plan = planner.split(plan, -len(plan) % count)
-        costs = planner.costs(plan)
-        rank_of = _longest_first(costs, count, len(plan) // count)
-        while _trade(costs, rank_of, np.bincount(rank_of, costs)):
-            pass
-        yield [plan.serving(np.flatnonzero(rank_of == rank)).joined() for rank in range(count)]
+
+def _by_batch(planner: Planner, samples: Array, count: int) -> Iterator[list[Plan]]:
+    """Cut all samples and share out the batches, in as few for each rank as gets them even."""
+    whole = planner.plan(samples, 0)
+    fewest = len(whole) + -len(whole) % count
+    for wanted in (fewest, fewest + count) if _is_budget(planner) else (fewest,):
+        if wanted > len(samples):
+            return
+        plan = planner.split(whole, wanted - len(whole))
+        rank_of = _longest_first(planner.costs(plan), count, wanted // count)
+        for _ in range(_MOST_TRADES * count):
+            costs = planner.costs(plan)
+            if _trade(costs, rank_of, np.bincount(rank_of, costs)):
+                continue
+            if not (_is_budget(planner) and (moved := _move(planner, plan, rank_of))):
+                break
+            plan = moved
+        totals = np.bincount(rank_of, planner.costs(plan))
+        is_even = totals.max() <= _WORTH_A_BATCH * totals.mean()
+        if is_even or wanted == fewest:
+            yield [plan.serving(np.flatnonzero(rank_of == rank)).joined() for rank in range(count)]
+        if is_even:
+            return
+
+
+def _is_budget(planner: Planner) -> bool:
+    policy = planner.policy
+    return isinstance(policy, Budget) and not has_own_cut(policy) and planner.lengths.ndim == 1
+
+
+def _move(planner: Planner, plan: Plan, rank_of: Array) -> Plan | None:
+    """Return `plan` after the slowest rank has given one sample to another's batch, if it helps."""
+    room, batch_of, sizes = planner.room(plan.indices), run_numbers(plan.offsets), plan.sizes
+    prices, capacity = (
+        planner.limits.pricing.of_samples(room),
+        planner.limits.capacities(room, len(room)),
+    )
+    widths = np.maximum.reduceat(prices, plan.offsets[:-1])
+    totals = np.bincount(rank_of, sizes * widths)
+    slow = totals.argmax()
+    given = np.flatnonzero(((rank_of == slow) & (sizes > 1))[batch_of])[:, None]
+    seats = np.minimum(np.minimum.reduceat(capacity, plan.offsets[:-1]), capacity[given])
+    # For each sample that could go and each batch: what the giver or the taker costs afterwards.
+    added = (sizes + 1) * np.maximum(widths, prices[given]) - sizes * widths
+    slower = np.maximum(totals[rank_of] + added, totals[slow] - widths[batch_of[given]])
+    slower[sizes >= seats] = np.inf
+    if slower.min(initial=np.inf) >= totals[slow] or totals[slow] <= _EVEN_ENOUGH * totals.mean():
+        return None
+    sample, batch = np.unravel_index(slower.argmin(), slower.shape)
+    batch_of[given[sample]] = batch
+    order, offsets = runs_of(batch_of)
+    return Plan(plan.indices[order], offsets, plan.order)
 
 
 def _total(planner: Planner, share: Plan) -> float:

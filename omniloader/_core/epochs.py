@@ -165,16 +165,16 @@ class Epoch:
                 min(read + window, size),
                 notes + found,
             )
-        last, whole_epoch = read == size, read == size and not step
+        last, whole_epoch, changed = read == size, read == size and not step, len(route.legs) > 1
         plan, left_over = form_steps(
             planner,
             waiting,
             lambda purpose: self._seed(planner, purpose, step),
             last=last,
-            strict=whole_epoch and len(route.legs) == 1,
+            strict=whole_epoch and not changed,
         )
         if last:
-            notes += _notes_on_tail(planner, waiting, plan, left_over, whole_epoch)
+            notes += _notes_on_tail(planner, waiting, plan, left_over, whole_epoch, changed)
         if whole_epoch and size and not len(waiting):
             cause = "drop_last=True" if planner.drops_last else "oversize='skip'"
             notes.append(f"the epoch is empty, because {cause} leaves out all {size} samples")
@@ -238,7 +238,7 @@ def _notes_on_batches(planner: Planner, plan: Plan, drawn: int, announced: bool)
 
 
 def _notes_on_tail(
-    planner: Planner, batches: Plan, plan: Plan, left_over: Plan, whole_epoch: bool
+    planner: Planner, batches: Plan, plan: Plan, left_over: Plan, whole_epoch: bool, changed: bool
 ) -> list[str]:
     grid = planner.grid
     if whole_epoch and len(batches) and not len(plan):
@@ -246,7 +246,7 @@ def _notes_on_tail(
             f"tail='drop' leaves the epoch empty: its {len(batches)} batches make no whole step "
             f"of {grid.size}; use tail='split', smaller batches or more data"
         )
-    if len(left_over) and (grid.tail == "split" or not len(plan)):
+    if len(left_over) and (grid.tail == "split" or (changed and not len(plan))):
         return [
             f"{len(left_over.indices)} samples are left out of this epoch, because too few "
             f"remain to fill a step of {grid.size} batches"

@@ -174,6 +174,25 @@ def test_balance_evens_out_rollouts(policy):
     assert max(costs) <= 1.01 * np.mean(costs)
 
 
+def test_balance_under_a_budget_is_even_and_pads_little():
+    policy = ol.Budget(16_384, cost=lambda n: n + n**2 / 24576)
+    for lengths in (
+        np.random.RandomState(0).lognormal(6.5, 0.8, (20, 512)).clip(1, 8192).astype(int)
+    ):
+        shares = ol.balance(lengths, 8, policy)
+        costs = totals(shares, policy, lengths)
+        assert max(costs) <= 1.01 * np.mean(costs)
+        assert sum(costs) <= 1.1 * policy.cost(lengths).sum()
+        assert all(len(batch) * lengths[batch].max() <= 16_384 for batch in flat(shares))
+
+
+def test_a_cost_chooses_the_splits_that_even_the_last_step():
+    lengths = np.array([90, 10] * 4 + [5] * 20)  # splitting the costliest would peel off the tens
+    inner = ol.PlannedBatchSampler(range(28), lengths, ol.Packs(100, cost=np.square))
+    steps = zip(*(ol.DistributedBatchSampler(inner, 4, rank) for rank in range(4)), strict=True)
+    assert sorted([len(pack) for pack in step] for step in steps) == [[2] * 4, [5] * 4]
+
+
 def test_balance_refuses_what_it_cannot_share():
     assert ol.balance([], 2, ol.Packs(8)) == [[], []]
     with pytest.raises(ValueError, match="3 samples are too few"):

@@ -5,7 +5,7 @@ from itertools import islice
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
@@ -90,6 +90,7 @@ def test_a_window_over_the_whole_epoch_changes_nothing(policy):
     st.sampled_from(["split", "drop", "uneven"]),
     st.integers(0, 10),
 )
+@example(ol.Budget(60), 8, 226, "drop", 0)  # the last windows make no whole step
 def test_steps_straddle_windows_so_the_tail_comes_once(policy, window, size, tail, taken):
     def ranks():
         inner = windowed(policy, window, size)
