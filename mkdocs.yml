@@ -26,33 +26,42 @@ plugins:
             show_root_heading: true
             show_source: false
 nav:
-  - Tour: index.md
+  - Start: index.md
   - Recipes:
       - recipes/packing.md
       - recipes/pretrain.md
       - recipes/speech.md
       - recipes/translation.md
+      - recipes/embeddings.md
       - recipes/vision-language.md
       - recipes/inference.md
-  - Guides:
+      - recipes/rollouts.md
+  - Batching:
       - choosing.md
+      - samplers.md
       - bucketing.md
       - budgets.md
-      - collation.md
-      - lengths.md
-      - data.md
+      - costs.md
       - tuning.md
       - files.md
-      - ranks.md
-      - canonical.md
-      - resuming.md
+  - Data:
+      - lengths.md
+      - collation.md
+      - data.md
+      - scale.md
       - streams.md
-      - extending.md
+  - Training runs:
+      - ranks.md
+      - resuming.md
+      - epochs.md
+      - canonical.md
   - Frameworks:
       - frameworks/index.md
       - frameworks/lightning.md
       - frameworks/accelerate.md
       - frameworks/transformers.md
   - migrating.md
+  - extending.md
+  - architecture.md
   - benchmarks.md
   - reference.md

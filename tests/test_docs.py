@@ -1,4 +1,6 @@
 import re
+from importlib import import_module
+from operator import attrgetter
 
 import pytest
 
@@ -23,6 +25,14 @@ def test_the_reference_is_exactly_the_public_names():
     entries = re.findall(r"^::: (.*)", (ROOT / "docs/reference.md").read_text(), re.MULTILINE)
     names = [entry.split(".")[-1] for entry in entries if ".integrations." not in entry]
     assert sorted(names) == sorted(omniloader.__all__)
+
+
+def test_the_architecture_page_names_code_that_exists():
+    places = re.findall(r"`(\S+\.py)`: `([\w.]+)`", (ROOT / "docs/architecture.md").read_text())
+    assert places
+    for path, name in places:
+        module = import_module("omniloader." + path.removesuffix(".py").replace("/", "."))
+        assert callable(attrgetter(name)(module))
 
 
 def test_ci_runs_the_readmes_test_command():
