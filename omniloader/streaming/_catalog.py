@@ -11,6 +11,7 @@ class Catalog:
     def __init__(self, sources: Mapping[Any, Shards]) -> None:
         self.names, self.sources = tuple(sources), tuple(sources.values())
         self.where = Labels(sources)
+        self.open_at_once = sum(min(each.interleave, len(each.shards)) for each in self.sources)
 
 
 class Labels:

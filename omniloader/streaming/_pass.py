@@ -75,9 +75,8 @@ class Pass:
         self._process = os.getpid()
         self._signals = Signals()
         self._peers = connect(setup, group, self._signals, workers.timeout)
-        self._open_at_once = sum(source.interleave for source in setup.catalog.sources)
         # Each open part is read up to two chunks ahead, which is to be little beside a window.
-        chunk_size = max(1, min(512, setup.window // (8 * self._open_at_once)))
+        chunk_size = max(1, min(512, setup.window // (8 * setup.catalog.open_at_once)))
         self._readers = Readers(Reading(setup.catalog, setup.length, setup.group_by, chunk_size))
         intake = Intake(setup, start.progress, self._readers.open)
         self._rounds = Background(
@@ -94,7 +93,7 @@ class Pass:
         atexit.register(self.close)  # a thread that is inside torch at exit aborts the process
         # The processes first: a fork must not happen beside the thread, which may hold a lock.
         context = self._workers.context or multiprocessing
-        self._readers.start(min(num_readers, self._open_at_once), context)
+        self._readers.start(min(num_readers, setup.catalog.open_at_once), context)
         purpose = f"workers of rank {setup.rank} from step {history.step}"
         self._workers.start(self._next_job, epoch_seed(setup.seed, history.epoch, purpose))
         self._rounds.start()

@@ -64,7 +64,7 @@ class Place(NamedTuple):
             return place
         held, counts = place.held(), counts.copy()
         np.add.at(counts[:, COUNTS.index("skipped")], held.names["source"], held.tokens)
-        return place._replace(finished=True, counts=counts)
+        return place._replace(finished=True, counts=counts, surplus=NO_BATCHES, waiting=NO_PIECES)
 
 
 def first_place(setup: Setup, epoch: int, counts: Counts | None = None) -> Place:

@@ -1,5 +1,6 @@
 """Reading and measuring the samples of a part: the work that reader processes can take over."""
 
+import os
 import reprlib
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -89,6 +90,11 @@ class Reading:
                 raise failure(what, place, error) from error
             return results
 
+        if self.length is len and isinstance(samples[0], Mapping):
+            raise ValueError(
+                "length=len would count each sample's keys; give the key to measure instead, one "
+                f"of {list(samples[0])}"
+            )
         values = each("length", _getter(self.length), samples)
         if not set(map(type, values)) <= {int, float}:
             values = each("length", _fields if callable(self.length) else _size, values)
@@ -117,8 +123,10 @@ def _look_up(key: str | int, sample: Any) -> Any:
     try:
         return sample[key]
     except (LookupError, TypeError):
-        has = f"keys {list(sample)}" if isinstance(sample, Mapping) else reprlib.repr(sample)
-        raise ValueError(f"the sample has no key {key!r}; it has {has}") from None
+        if isinstance(sample, Mapping):
+            raise ValueError(f"the sample has no key {key!r}; it has keys {list(sample)}") from None
+        hint = "; to read files, pass Shards(paths, read)" * isinstance(sample, str | os.PathLike)
+        raise ValueError(f"the sample {reprlib.repr(sample)} has no key {key!r}{hint}") from None
 
 
 def _size(value: Any) -> float:

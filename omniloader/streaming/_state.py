@@ -38,6 +38,7 @@ def saved(place: Place, setup: Setup) -> dict[str, Any]:
         "due": [steps.tolist(), ranks.tolist(), due.sizes.tolist(), due.pieces.columns()],
         "surplus": [place.surplus.sizes.tolist(), place.surplus.pieces.columns()],
         "waiting": place.waiting.columns(),
+        "prices": _prices(place, setup),
     }
     return {
         _VERSION: FORMAT,
@@ -66,8 +67,8 @@ def _from_own(state: State, setup: Setup) -> Place:
     if state["finished"]:
         return _place(state)
     _check_same_order(state, setup)
-    if changes := _changes(state, setup, "batching"):
-        raise ValueError(f"state does not match: {changes}; to resume all the same, {_ALL_STATES}")
+    if changes := _changes(state, setup, "batching") or _price_change(state, setup):
+        raise ValueError(f"state does not match: {changes}; to resume anyway, {_ALL_STATES}")
     return _place(state)
 
 
@@ -104,8 +105,10 @@ def _from_all(states: list[State], setup: Setup) -> Place:
         _settings(each)["batching"] == _settings(states[0])["batching"] for each in states
     )
     if has_same_ranks and is_uniform and not _changes(states[0], setup, "batching"):
-        # A rank that had finished serves nothing more of the epoch that the others are still in.
-        return _place(states[setup.rank])._replace(finished=False)
+        largest = max(states, key=lambda state: len(state["place"]))
+        if not _price_change(largest, setup):
+            # A rank that had finished stays in the epoch that the others are still in.
+            return _place(states[setup.rank])._replace(finished=False)
     return redealt(list(map(_place, states)), setup)
 
 
@@ -144,6 +147,24 @@ def _changes(state: State, setup: Setup, group: str) -> str:
         for name, value in theirs.items()
         if ours.get(name) != value
     )
+
+
+def _prices(place: Place, setup: Setup) -> list[float]:
+    """Return the total padded length and the total cost of the unserved samples.
+
+    A state cannot hold a regime or a cost function, so these sums show whether one has changed.
+    """
+    if not (held := place.held()):
+        return [0, 0]
+    room = setup.limits.room(held.lengths)
+    return [
+        float(np.sum(each, dtype=float)) for each in (room, setup.limits.pricing.of_samples(room))
+    ]
+
+
+def _price_change(state: State, setup: Setup) -> str:
+    now, before = _prices(_place(state), setup), json.loads(state["place"]).get("prices", [0, 0])
+    return "" if np.allclose(now, before) else "the policy's regime or cost has changed"
 
 
 def _settings(state: State) -> Any:

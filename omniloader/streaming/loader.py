@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -107,6 +108,12 @@ class StreamLoader:
         if group is not None or None not in (num_replicas, rank):
             self._ranks()
         self._num_readers = whole_number("num_readers", num_readers, 0)
+        if self._num_readers > catalog.open_at_once:
+            warnings.warn(
+                f"num_readers={num_readers}, but only {catalog.open_at_once} can start, one for "
+                "each open shard; use Shards with more shards and a larger interleave",
+                stacklevel=2,
+            )
         num_workers = whole_number("num_workers", num_workers, 0)
         self._workers = Workers(catalog.where, load, collate_fn, num_workers, **dataloader_kwargs)
 

@@ -5,6 +5,7 @@ import json
 import math
 import os
 import reprlib
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from functools import cached_property, partial
 from numbers import Real
@@ -18,6 +19,15 @@ from omniloader._checks import one_of, whole_number
 __all__ = ["Mix", "Shards"]
 
 Weights: TypeAlias = Sequence[float] | Mapping[Any, float]
+
+# Steps of a Hugging Face stream that act on all its shards together, by their class in `datasets`.
+_ACROSS_SHARDS = {
+    "BufferShuffledExamplesIterable": "shuffle",
+    "TakeExamplesIterable": "take",
+    "SkipExamplesIterable": "skip",
+    "CyclingMultiSourcesExamplesIterable": "interleave_datasets",
+    "RandomlyCyclingMultiSourcesExamplesIterable": "interleave_datasets",
+}
 
 
 class Shards:
@@ -135,8 +145,33 @@ def as_shards(source: Any, presharded: bool) -> Shards:
                 "the dataset is split by node already, and splitting it again would lose samples; "
                 "leave split_dataset_by_node out, or pass presharded=True"
             )
+        steps = sorted(_steps_across_shards(getattr(source, "_ex_iterable", None)))
+        if "shuffle" in steps:
+            steps.remove("shuffle")
+            warnings.warn(
+                "leave shuffle out of the dataset: the loader shuffles, and a shuffle that differs "
+                "between ranks or restarts loses samples",
+                stacklevel=4,
+            )
+        if steps and source.num_shards > 1:
+            warnings.warn(
+                f"the loader reads each of the dataset's shards alone, so {' and '.join(steps)} "
+                "will choose other samples than in a loop over the dataset; hold data out by file "
+                "and mix with Mix, or pass Shards([dataset], iter) to read it as one shard",
+                stacklevel=4,
+            )
         return Shards(range(source.num_shards), partial(_read_one_of, source))
-    return Shards([type(source).__name__], partial(_read_whole, source), interleave=1)
+    name = f"0 (the whole {type(source).__name__})"
+    return Shards([name], partial(_read_whole, source), interleave=1)
+
+
+def _steps_across_shards(step: Any) -> set[str]:
+    """Return which of `_ACROSS_SHARDS` are among a Hugging Face stream's step and its inputs."""
+    if step is None:
+        return set()
+    inputs = getattr(step, "ex_iterables", [getattr(step, "ex_iterable", None)])
+    own = {name for kind, name in _ACROSS_SHARDS.items() if kind == type(step).__name__}
+    return own.union(*map(_steps_across_shards, inputs))
 
 
 def _check_source(source: Any) -> None:
@@ -151,7 +186,8 @@ def _check_source(source: Any) -> None:
     if not can_be_read or isinstance(source, str | bytes | Mapping | Set):
         raise TypeError(
             "source must be Shards, a Mix, or an iterable of samples in a fixed order, "
-            f"got {reprlib.repr(source)}"
+            f"got a {type(source).__name__}; for files pass Shards(paths, read), and of a dict of "
+            "splits pass one, such as dataset['train']"
         )
 
 
@@ -159,8 +195,11 @@ def _read_one_of(dataset: Any, index: int) -> Iterable[Any]:
     return dataset.shard(dataset.num_shards, index)
 
 
-def _read_whole(iterable: Iterable[Any], _: str) -> Iterable[Any]:
-    return iterable
+def _read_whole(source: Any, _: str) -> Iterable[Any]:
+    if hasattr(source, "__len__") and not hasattr(source, "__iter__"):
+        # A loop would index it until an IndexError, which a torch Dataset need not raise.
+        return map(source.__getitem__, range(len(source)))
+    return source
 
 
 def _lasting_name(shard: Any) -> Any:

@@ -3,10 +3,10 @@
 from itertools import islice
 
 import pytest
-from datasets import Dataset, load_dataset
+from datasets import Dataset, interleave_datasets, load_dataset
 from datasets.distributed import split_dataset_by_node
 
-from omniloader import Mix
+from omniloader import Mix, Shards
 from tests.helpers import flat
 from tests.streaming.common import read, resumed, stream, tokens, with_states
 
@@ -51,6 +51,23 @@ def test_one_that_is_split_by_node_is_presharded(dataset):
     assert tokens(flat(loaders)) == tokens([KEPT])
     with pytest.raises(ValueError, match="split by node already"):
         loaders[0].replace(presharded=False)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda rows: rows.take(30), "take will choose other samples"),
+        (lambda rows: rows.skip(30).map(halved), "skip will choose other samples"),
+        (lambda rows: interleave_datasets([rows, rows.skip(9)]), "interleave_datasets and skip"),
+        (lambda rows: interleave_datasets([rows, rows], [0.5, 0.5], 0), "interleave_datasets"),
+        (lambda rows: rows.shuffle(seed=0), "leave shuffle out"),
+    ],
+)
+def test_steps_that_span_shards_are_warned_of(dataset, change, message):
+    changed = change(dataset)
+    with pytest.warns(UserWarning, match=message):
+        stream(changed)
+    assert tokens(stream(Shards([changed], iter))) == tokens([changed])
 
 
 def test_it_can_be_mixed(dataset):

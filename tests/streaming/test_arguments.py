@@ -50,6 +50,8 @@ def test_an_argument_is_refused_at_once(make, message):
     ("loader", "message"),
     [
         (stream([{"text": "a"}]), r"no key 'ids'; it has keys \['text'\]"),
+        (stream(["a.jsonl"]), r"the whole list.*'a.jsonl' has no key 'ids'.*Shards\(paths"),
+        (StreamLoader([{"ids": [1]}], Budget(9), len), "would count each sample's keys"),
         (stream([{"ids": 1}, {"ids": None}]), "position 1 .* must be a number, got None"),
         (stream([{"ids": float("nan")}]), "finite and not negative"),
         (stream([{"ids": 3}, {"ids": 41}]), "position 1 .* has length 41, which does not fit"),

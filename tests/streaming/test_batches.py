@@ -57,6 +57,17 @@ def test_every_token_comes_once(sizes, policy, window, interleave, shuffle, grou
         assert not group_by or len({sample["kind"] for sample in batch}) == 1
 
 
+def test_an_indexed_dataset_ends_at_its_len():
+    class Cyclic(torch.utils.data.Dataset):
+        def __len__(self):
+            return 5
+
+        def __getitem__(self, index):
+            return index % 5
+
+    assert sorted(flat(islice(StreamLoader(Cyclic(), Buckets(1), int), 9))) == [0, 1, 2, 3, 4]
+
+
 def test_the_order_is_pinned():
     pinned = [[20000, 10001, 0], [1, 20001], [3, 4, 10000, 20003], [2], [10002, 20002]]
     assert ids(stream(shards(5, 3, 4), window=6, seed=7)) == pinned

@@ -33,7 +33,7 @@ SOURCE = shards(30, 0, 7, 45, 12, 3)
 
 @pytest.mark.parametrize(
     ("workers", "readers", "context"),
-    [(3, 0, "fork"), (0, 3, "fork"), (1, 9, "fork"), (2, 1, "fork"), (1, 1, "spawn")],
+    [(3, 0, "fork"), (0, 3, "fork"), (1, 4, "fork"), (2, 1, "fork"), (1, 1, "spawn")],
 )
 def test_batches_and_states_are_the_same_with_any_processes(workers, readers, context):
     options = {"num_workers": workers, "num_readers": readers, "multiprocessing_context": context}
@@ -71,6 +71,13 @@ def test_the_work_runs_where_it_is_sent():
     )
     readers, workers = map(set, zip(*flat(loader), strict=True))
     assert (len(readers), len(workers), len(readers | workers | {os.getpid()})) == (2, 2, 5)
+
+
+@pytest.mark.parametrize(("source", "most"), [(SOURCE, 4), (shards(9, 9), 2), (mix(), 5)])
+def test_readers_that_would_have_no_shard_are_warned_of(source, most):
+    stream(source, num_readers=most)
+    with pytest.warns(UserWarning, match=f"only {most} can start"):
+        stream(source, num_readers=most + 1)
 
 
 def test_a_source_that_splits_itself_among_workers_is_read_whole():

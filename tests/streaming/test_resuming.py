@@ -12,7 +12,7 @@ import torch.distributed.checkpoint as dcp
 from hypothesis import given
 from hypothesis import strategies as st
 
-from omniloader import Buckets, Budget, Mix, Packs, Shards, StreamLoader
+from omniloader import Buckets, Budget, Mix, NativeLength, Packs, Shards, StreamLoader
 from tests.helpers import flat
 from tests.streaming.common import (
     POLICIES,
@@ -198,6 +198,46 @@ def test_a_mix_on_other_ranks_loses_and_repeats_nothing(sizes):
 def test_a_list_of_unchanged_ranks_continues_batch_for_batch():
     unbroken = list(with_states(FINITE["split"]()))
     assert list(with_states(resumed(FINITE["split"](), [unbroken[4][1]]))) == unbroken[5:]
+
+
+@pytest.mark.parametrize("kind", [Budget, Packs])
+@pytest.mark.parametrize(
+    ("before", "after", "price"),
+    [
+        ({"regime": NativeLength(2)}, {"regime": NativeLength(16)}, lambda n: -(-n // 16) * 16),
+        ({"cost": lambda n: n + 1}, {"cost": lambda n: 3 * n}, lambda n: 3 * n),
+    ],
+)
+def test_a_new_regime_or_cost_holds_from_the_first_batch(kind, before, after, price):
+    def make(options):
+        return stream(shards(90), kind(max_cost=40, oversize="split", **options), window=60)
+
+    first = make(before)
+    head, state = list(islice(first, 2)), first.state_dict()
+    with pytest.raises(ValueError, match="regime or cost has changed"):
+        make(after).load_state_dict(state)
+    rest = list(resumed(make(after), [state]))
+    assert tokens(head + rest) == all_tokens(shards(90))
+    assert max(sum(price(len(sample["ids"])) for sample in batch) for batch in rest) <= 40
+    assert list(resumed(make(before), state)) == list(make(before))[2:]
+
+
+@pytest.mark.parametrize("window", [12, 13], ids=["same settings", "other settings"])
+def test_what_a_finished_rank_dropped_is_counted_once(window):
+    def ranks(window):
+        options = {"window": window, "num_replicas": 2, "tail": "uneven", "shuffle": False}
+        return [
+            stream(shards(7, 40), Buckets(3, drop_last=True), rank=r, **options) for r in (0, 1)
+        ]
+
+    states = [state_of(loader, 4) for loader in ranks(12)]
+    assert [state["finished"] for state in states] == [True, False]
+    loaders = [resumed(loader, states) for loader in ranks(window)]
+    flat(loaders)
+    counts = [loader.counts[0] for loader in loaders]
+    assert sum(each["tokens"] + each["skipped"] for each in counts) == len(
+        all_tokens(shards(7, 40))
+    )
 
 
 def test_presharded_ranks_keep_their_own_samples_under_another_policy():
