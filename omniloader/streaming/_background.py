@@ -12,7 +12,7 @@ _JOIN_SECONDS = 10  # a `read` that hangs must not hang the loop's exit too
 
 @dataclass(frozen=True)
 class Signals:
-    """What the loop tells the thread: that it has `stopped`, or that it is `waiting` for it."""
+    """Flags that the training loop sets: it has `stopped`, or it is `waiting` for the thread."""
 
     stopped: threading.Event = field(default_factory=threading.Event)
     waiting: threading.Event = field(default_factory=threading.Event)
@@ -53,7 +53,7 @@ class Background(Generic[T]):
         return self.poll()
 
     def join(self) -> None:
-        """Wait for the thread to see `stopped`."""
+        """Wait for the thread to end. Set `stopped` first."""
         self._taken.release()
         if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join(_JOIN_SECONDS)

@@ -15,7 +15,7 @@ class Catalog:
 
 
 class Labels:
-    """Names shards and samples. It holds only text, so any process can be sent it."""
+    """Describes a shard or a sample for an error. It holds only text, so it can be pickled."""
 
     def __init__(self, sources: Mapping[Any, Shards]) -> None:
         self._shards = [list(map(_label, source.shards)) for source in sources.values()]
@@ -31,5 +31,5 @@ def failure(what: str, place: str, error: Exception) -> RuntimeError:
 
 
 def _label(shard: Any) -> str:
-    # A list may be the samples themselves.
+    # A shard that is a list may hold the samples themselves, so shorten it.
     return reprlib.repr(shard) if isinstance(shard, list) else str(shard)[:500]

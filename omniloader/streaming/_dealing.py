@@ -12,7 +12,10 @@ Span: TypeAlias = tuple[int, Length, int, Length]
 
 
 class Part(NamedTuple):
-    """Samples of one shard: the `spans`, and after them every `stride`th from `start` on."""
+    """Samples of one shard: first the `spans`, then every `stride`th from position `start` on.
+
+    If `start` is None, the part has only its spans.
+    """
 
     shard: int
     spans: tuple[Span, ...] = ()
@@ -23,8 +26,8 @@ class Part(NamedTuple):
 class Cursor(NamedTuple):
     """What a rank has still to read of one lap through a source.
 
-    First come its `parts`. Then, in the lap's order, come the shard at index `next` and every
-    `ranks`th after it, which are not listed, so that a cursor does not grow with the source.
+    It reads its `parts` first. Then it reads the shard at index `next` of the lap's order, and
+    every `ranks`th after it. Those are not listed, so a cursor does not grow with the source.
     """
 
     lap: int
@@ -49,15 +52,18 @@ class Dealer:
         ).tolist()
 
     def begin(self, lap: int, rank: int) -> Cursor:
-        # Ranks move on by one seat a lap, so that none always gets the larger share.
-        seat = (rank + lap) % self.ranks
+        # Rotate the ranks every lap, so that none always gets the larger share.
+        first = (rank + lap) % self.ranks
         if self.shards >= self.ranks:
-            return Cursor(lap, seat)
+            return Cursor(lap, first)
         parts = [Part(shard) for shard in self.order(lap)]
-        return Cursor(lap, self.shards, share(parts, self.ranks, seat))
+        return Cursor(lap, self.shards, share(parts, self.ranks, first))
 
     def redeal(self, cursors: Sequence[Cursor], leftovers: Sequence[Part], rank: int) -> Cursor:
-        """Return `rank`'s share of all that other ranks left: their `leftovers` and `cursors`."""
+        """Return `rank`'s share of what an earlier run's ranks did not serve.
+
+        `leftovers` is what they had read already, and `cursors` is what each had still to read.
+        """
         before = replace(self, ranks=len(cursors))
         lap = max(cursor.lap for cursor in cursors)
         untouched = max(cursor.next for cursor in cursors if cursor.lap == lap)
@@ -75,7 +81,7 @@ class Dealer:
 
 
 def share(parts: Sequence[Part], ranks: int, rank: int) -> tuple[Part, ...]:
-    """Return `rank`'s parts. Where there are too few, ranks take turns in one by sample."""
+    """Return `rank`'s parts. With fewer parts than ranks, ranks take a part's samples in turn."""
     if not 0 < len(parts) < ranks:
         return tuple(parts[rank::ranks])
     turn, index = divmod(rank, len(parts))

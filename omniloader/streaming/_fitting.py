@@ -16,7 +16,7 @@ from omniloader.streaming._tables import Pieces
 
 @dataclass(frozen=True)
 class Fitting:
-    """What `oversize` makes of a sample."""
+    """Applies the policy's `oversize` setting to samples that are too long."""
 
     limits: Limits
     length: Key
@@ -37,14 +37,14 @@ class Fitting:
         return ~is_skipped, np.where(is_skipped, 0, np.minimum(read.tokens, most))
 
     def fit(self, read: Pieces) -> Pieces:
-        """Return the pieces to serve, each with its own part of the sample."""
+        """Return the pieces to serve, with long samples cut or left out."""
         too_long, oversize = self._too_long(read), self.limits.oversize
         if oversize == "error":
             self._refuse(
                 read,
                 too_long,
-                "does not fit in a batch; raise the limit, or set the policy's oversize to "
-                "'split', 'truncate' or 'skip'",
+                f"does not fit in a batch of {self.limits}; raise the limit, or set the policy's "
+                "oversize to 'split', 'truncate' or 'skip'",
             )
         pieces = read
         if too_long.any() and oversize != "alone":
@@ -68,9 +68,13 @@ class Fitting:
         return self.limits.too_long(self.limits.room(read.lengths))
 
     def _split(self, read: Pieces) -> Pieces:
-        """Name the pieces of each sample: all of them, or to truncate, the first."""
+        """Return a row for each piece of each sample. Truncating keeps only the first."""
         lengths = read.lengths
-        self._refuse(read, (lengths > self.longest) & (lengths % 1 > 0), "cannot be cut")
+        self._refuse(
+            read,
+            (lengths > self.longest) & (lengths % 1 > 0),
+            "cannot be cut, because it is not a whole number",
+        )
         most = None if self.limits.oversize == "split" else 1
         counts = np.ceil(lengths / self.longest).astype(np.int64).clip(1, most)
         pieces = read[np.repeat(np.arange(len(read)), counts)]

@@ -15,7 +15,7 @@ from omniloader.streaming.sources import Mix
 
 
 class Intake:
-    """This rank's samples, in an order that depends on `progress` alone."""
+    """Reads this rank's samples. Their order depends only on `progress`, so it can be resumed."""
 
     def __init__(
         self, setup: Setup, progress: Progress, open_part: Callable[[int, Part], Iterator[Pieces]]
@@ -27,7 +27,7 @@ class Intake:
             )
             for i, each in enumerate(setup.catalog.sources)
         ]
-        self._taps = [_Tap(setup, i, source) for i, source in enumerate(self._sources)]
+        self._mix_sources = [_MixSource(setup, i, source) for i, source in enumerate(self._sources)]
 
     def progress(self) -> Progress:
         cursors = tuple(source.cursor() for source in self._sources)
@@ -41,7 +41,7 @@ class Intake:
         return fitting.fit(read), np.bincount(read.names["source"], skipped, len(self._sources))
 
     def read_again(self, held: Pieces) -> Pieces:
-        """Return the pieces that a saved place names."""
+        """Read the pieces that a saved place names from their shards again."""
         names = held.rows()
         read = Pieces.joined(
             chunk
@@ -52,8 +52,8 @@ class Intake:
         index = {name: i for i, name in enumerate(found.rows())}
         if index.keys() != set(names):
             raise ValueError(
-                "the state holds samples that this policy cuts otherwise; to resume under other "
-                "settings, pass a list of every rank's state"
+                "this policy splits or skips samples differently from the one that the state was "
+                "saved with; resume with that policy"
             )
         return found[np.array([index[name] for name in names], np.intp)]
 
@@ -64,21 +64,21 @@ class Intake:
             if not picks or callable(mix.weights):
                 shares = {i: share for i, share in enumerate(mix.shares(self._tokens)) if share}
             picks.append(max(shares, key=self._owed.__getitem__))
-            amount, tokens = self._taps[picks[-1]].draw()
+            amount, tokens = self._mix_sources[picks[-1]].draw()
             for i, share in shares.items():
                 self._owed[i] += share * amount
             self._owed[picks[-1]] -= amount
             self._tokens += tokens * self._setup.num_replicas
-        by_source = Pieces.joined(tap.drawn() for tap in self._taps)
+        by_source = Pieces.joined(each.drawn() for each in self._mix_sources)
         return by_source[np.argsort(np.argsort(picks, kind="stable"))]
 
 
-class _Tap:
-    """A source of a mix, drawn from sample by sample and lap after lap."""
+class _MixSource:
+    """One source of a mix. It gives a sample at a time, and starts again when it runs out."""
 
     def __init__(self, setup: Setup, source: int, interleaver: Interleaver) -> None:
         self._setup, self._source, self._interleaver = setup, source, interleaver
-        self._fruitful_lap = interleaver.lap
+        self._last_lap_with_tokens = interleaver.lap
         self._taken: list[Pieces] = []
         self._ahead: Iterator[tuple[float, float]] = iter(())
         self._used = 0  # samples that were drawn, and are not yet taken from the interleaver
@@ -88,7 +88,7 @@ class _Tap:
         amount, tokens = next(self._ahead, None) or self._look_ahead()
         self._used += 1
         if amount:
-            self._fruitful_lap = self._interleaver.lap
+            self._last_lap_with_tokens = self._interleaver.lap
         return amount, tokens
 
     def drawn(self) -> Pieces:
@@ -107,12 +107,12 @@ class _Tap:
         while not (ahead := interleaver.ahead()):
             dealer = setup.dealer(self._source)
             # A rank's share of a lap may be empty by chance, but not this many times in a row.
-            if interleaver.lap - self._fruitful_lap > 30 * (dealer.ranks - 1):
+            if interleaver.lap - self._last_lap_with_tokens > 30 * (dealer.ranks - 1):
                 raise ValueError(
                     f"source {setup.catalog.names[self._source]!r} of the Mix yields no tokens: "
                     "it is empty, or all its samples are skipped"
                 )
-            interleaver.move_to(dealer.begin(interleaver.lap + 1, setup.seat))
+            interleaver.move_to(dealer.begin(interleaver.lap + 1, setup.source_rank))
         samples, tokens = setup.fitting.kept(ahead)
         amounts = samples if setup.mix and setup.mix.by == "samples" else tokens
         self._ahead = zip(amounts.tolist(), tokens.tolist(), strict=True)

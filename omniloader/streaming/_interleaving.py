@@ -14,20 +14,21 @@ Opener: TypeAlias = Callable[[Part], Iterator[Pieces]]
 
 
 class Interleaver:
-    """Takes a sample from each of `width` open parts in turn, and can say where it stands.
+    """Takes a sample from each of `width` open parts in turn.
 
-    Parts are closed and opened only between turns, so the order does not depend on the chunks.
+    A turn is one sample from every open part. Parts are closed and opened only between turns, so
+    the order does not depend on how many samples are read at a time.
     """
 
     def __init__(self, dealer: Dealer, cursor: Cursor, width: int, open_part: Opener) -> None:
         self._dealer, self._width, self._open_part = dealer, width, open_part
-        self._open: deque[_Feed] = deque()
+        self._open: deque[_OpenPart] = deque()
         self.move_to(cursor)
 
     def move_to(self, cursor: Cursor) -> None:
         self.lap, self._next = cursor.lap, cursor.next
         self._order = self._dealer.order(cursor.lap)
-        self._queued = deque(map(_Feed, cursor.parts))
+        self._queued = deque(map(_OpenPart, cursor.parts))
 
     def ahead(self) -> Pieces:
         """Return the samples of the next few turns, or none at the lap's end."""
@@ -41,22 +42,22 @@ class Interleaver:
         taken = []
         while count and (some := self.ahead()[:count]):
             turns, extra = divmod(len(some), len(self._open))
-            for seat, feed in enumerate(self._open):
-                feed.advance(turns + (seat < extra))
+            for i, feed in enumerate(self._open):
+                feed.advance(turns + (i < extra))
             self._open.rotate(-extra)
             taken.append(some)
             count -= len(some)
         return Pieces.joined(taken)
 
     def cursor(self) -> Cursor:
-        """Return what is left. It looks one sample ahead, so as to name no finished part."""
+        """Return what is left to read. It looks one sample ahead, to leave finished parts out."""
         if self._open:
             self._replace_finished()
         feeds = (*self._open, *self._queued)
         return Cursor(self.lap, self._next, tuple(feed.rest() for feed in feeds))
 
     def read_again(self, wanted: Sequence[Part]) -> Iterator[Pieces]:
-        """Yield the spans of `wanted`. A shard that is to go on from there is read only once."""
+        """Yield the spans of `wanted`. A shard with more to read stays open, to be read once."""
         feeds = {feed.part.shard: feed for feed in islice(self._queued, self._width)}
         streams, closed = [], []
         for part in wanted:
@@ -81,13 +82,13 @@ class Interleaver:
     def _top_up(self) -> None:
         while len(self._open) < self._width and (self._queued or self._next < len(self._order)):
             if not self._queued:
-                self._queued.append(_Feed(Part(self._order[self._next])))
+                self._queued.append(_OpenPart(Part(self._order[self._next])))
                 self._next += self._dealer.ranks
             self._open.append(self._queued.popleft())
             self._open[-1].start(self._open_part)
 
 
-class _Feed:
+class _OpenPart:
     """One part, as far as it has been read."""
 
     def __init__(self, part: Part) -> None:
@@ -120,6 +121,6 @@ class _Feed:
     def rest(self) -> Part:
         if not self._ahead or self._taken < len(self.part.spans):
             return self.part._replace(spans=self.part.spans[self._taken :])
-        # With the next sample's length in it, the part can tell when its shard has changed.
+        # Record the next sample's length, so that a resume notices if the shard has changed.
         span = self._ahead[:1].rows()[0][2:]
         return self.part._replace(spans=(span,), start=span[0] + self.part.stride)

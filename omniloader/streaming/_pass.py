@@ -1,4 +1,4 @@
-"""One pass of the loop over a loader: its processes and its thread, and the steps it has taken."""
+"""One `for` loop over a loader: its processes, its thread, and the steps it has taken."""
 
 import atexit
 import multiprocessing
@@ -20,7 +20,7 @@ from omniloader.streaming._reading import Reading
 from omniloader.streaming._setup import Setup
 from omniloader.streaming._workers import Job, Workers
 
-_MEMORY = 64  # how many batches back `consumed` can always reach
+_MAX_REWIND = 64  # how many batches back `consumed` can always reach
 
 
 class History:
@@ -28,14 +28,14 @@ class History:
 
     def __init__(self, start: Place) -> None:
         self.epoch, self.first, self.step = start.epoch, start.step, start.step
-        self.horizon = start.step  # the rounds so far have batches for the steps below this
+        self.planned = start.step  # every step below this has its batch
         self.is_complete = False
         self._rounds: deque[tuple[Place, Array]] = deque([(start, start.counts[None])])
 
     def add(self, new: Round) -> None:
         self._rounds.append((new.place, new.counts))
-        self.horizon, self.is_complete = new.place.until, new.place.last
-        while self._end(0) < self.step - _MEMORY:
+        self.planned, self.is_complete = new.place.until, new.place.last
+        while self._end(0) < self.step - _MAX_REWIND:
             self._rounds.popleft()
 
     def place(self, consumed: int | None = None) -> Place:
@@ -44,20 +44,21 @@ class History:
         if not self._rounds[0][0].step <= step <= self.step:
             raise ValueError(
                 f"consumed={consumed}, but the loop has received {self.step - self.first} batches "
-                f"of this pass, and the loader can go back by {_MEMORY}"
+                f"of this pass, and the loader can go back by {_MAX_REWIND}"
             )
         place, counts = self._round_ending_at(step)
         return place.at(step, counts[step - place.step])
 
     def counts(self) -> Counts:
-        if self.is_complete and self.step == self.horizon:
+        if self.is_complete and self.step == self.planned:
             return self.place().counts
         place, counts = self._round_ending_at(self.step)
         return counts[self.step - place.step]
 
     def _round_ending_at(self, step: int) -> tuple[Place, Array]:
-        # Between two rounds it is the earlier: whether the later has come is a matter of timing.
-        if self.is_complete and step == self.horizon:
+        # Between two rounds, use the earlier. The later may not be ready, and a state must not
+        # depend on timing.
+        if self.is_complete and step == self.planned:
             return self._rounds[-1]
         return next(each for i, each in enumerate(self._rounds) if self._end(i) >= step)
 
@@ -75,7 +76,7 @@ class Pass:
         self._process = os.getpid()
         self._signals = Signals()
         self._peers = connect(setup, group, self._signals, workers.timeout)
-        # Each open part is read up to two chunks ahead, which is to be little beside a window.
+        # Each open part is read up to two chunks ahead. Keep all that to a quarter of a window.
         chunk_size = max(1, min(512, setup.window // (8 * setup.catalog.open_at_once)))
         self._readers = Readers(Reading(setup.catalog, setup.length, setup.group_by, chunk_size))
         intake = Intake(setup, start.progress, self._readers.open)
@@ -91,7 +92,7 @@ class Pass:
     def batches(self, num_readers: int) -> Iterator[Any]:
         setup, history = self._setup, self.history
         atexit.register(self.close)  # a thread that is inside torch at exit aborts the process
-        # The processes first: a fork must not happen beside the thread, which may hold a lock.
+        # Start the processes before the thread. A fork would copy any lock that the thread holds.
         context = self._workers.context or multiprocessing
         self._readers.start(min(num_readers, setup.catalog.open_at_once), context)
         purpose = f"workers of rank {setup.rank} from step {history.step}"
@@ -100,10 +101,10 @@ class Pass:
         while True:
             if self._needs_round(history.step):
                 self._add(self._rounds.take())
-            if history.step == history.horizon:
+            if history.step == history.planned:
                 break
             batch = self._workers.get()
-            if setup.may_end_unseen and self._needs_round(history.step + 1):
+            if setup.may_drop_the_rest and self._needs_round(history.step + 1):
                 # A state saved after this batch must know whether the epoch is over.
                 self._rounds.wait()
                 self._add(self._rounds.poll())
@@ -124,7 +125,7 @@ class Pass:
         self._unsent.clear()
 
     def _needs_round(self, step: int) -> bool:
-        return step == self.history.horizon and not self.history.is_complete
+        return step == self.history.planned and not self.history.is_complete
 
     def _next_job(self) -> Job | None:
         if not self._unsent:
@@ -141,13 +142,13 @@ class Pass:
         setup = self._setup
         if end.left_out and setup.tail == "split":
             warnings.warn(
-                f"{end.left_out} samples were left out of epoch {end.epoch}: no split of the last "
-                f"batches gives {setup.num_replicas} ranks equal steps",
+                f"{end.left_out} samples were left out of epoch {end.epoch}, because they are too "
+                f"few to give each of the {setup.num_replicas} ranks one more batch",
                 stacklevel=4,
             )
         elif not end.step and (setup.tail != "uneven" or setup.num_replicas == 1):
             cause = (
-                "a rank has none, and tail='drop' stops all with it; use tail='split'"
+                "a rank has none, and tail='drop' then stops all ranks; use tail='split'"
                 if end.left_out
                 else "the source is empty, or oversize='skip' or drop_last leaves nothing"
             )
@@ -155,6 +156,6 @@ class Pass:
         elif end.left_out:
             warnings.warn(
                 f"at least {end.left_out} samples were left out of epoch {end.epoch}, because "
-                "tail='drop' stops all ranks with the first; tail='split' serves them",
+                "tail='drop' stops all ranks when the first runs out; tail='split' serves them",
                 stacklevel=4,
             )

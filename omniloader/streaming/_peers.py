@@ -1,7 +1,8 @@
 """How the ranks talk: numbered exchanges through the process group's key-value store.
 
-Unlike a collective, waiting on a store can be given up when the loop ends, starts no thread that
-a fork could trip over, and has no order to keep with the collectives of training.
+A store is used instead of collectives for three reasons. A wait on it can be abandoned when the
+loop ends. It starts no thread that would make forking unsafe. And its calls need not be ordered
+with the model's collectives.
 """
 
 import io
@@ -21,7 +22,7 @@ from omniloader.streaming._setup import Setup
 
 T = TypeVar("T")
 
-_SLICE = 4 << 20  # a TCPStore refuses values over 8 MiB
+_MAX_VALUE_BYTES = 4 << 20  # a TCPStore refuses values over 8 MiB
 
 
 class Alone:
@@ -38,7 +39,7 @@ class Alone:
 
 
 class Peers:
-    """One pass's line to the other ranks, which must all make the same calls in the same order."""
+    """The connection to the other ranks. All must make the same calls in the same order."""
 
     def __init__(self, store: Any, size: int, rank: int, signals: Signals, timeout: float) -> None:
         self._store, self._size, self._rank = store, size, rank
@@ -54,7 +55,8 @@ class Peers:
             raise RuntimeError(self._store.get("left").decode())
         notes = self._notes()
         self._count("read")
-        # Rank 0 clears up. That also keeps its process, which may host the store, until all read.
+        # Rank 0 deletes the keys once all have read. It may host the store, so it must not exit
+        # before that either.
         if self._rank == 0 and self._wait_for("read"):
             for name in ("notes", "written", "written/all", "read", "read/all"):
                 self._store.delete_key(self._key(name))
@@ -65,7 +67,7 @@ class Peers:
         me = self._rank
         sent = self.gather({to: self._post(to, each) for to, each in parcels.items() if to != me})
         received = {rank: self._fetch(keys[me]) for rank, keys in enumerate(sent) if me in keys}
-        self.gather(None)  # no rank may finish, and take the store with it, before all have fetched
+        self.gather(None)  # the store's host must not exit before all have fetched
         return received | ({me: parcels[me]} if me in parcels else {})
 
     def leave(self, reason: str) -> None:
@@ -94,8 +96,9 @@ class Peers:
                 missing = sorted(set(range(self._size)) - set(self._notes()))
                 raise TimeoutError(
                     f"rank {self._rank} waited {self._timeout:g} s for "
-                    f"{f'ranks {missing}' if missing else 'the other ranks'} in a round; every "
-                    "rank must iterate the loader, or with tail='uneven' each goes on alone"
+                    f"{f'ranks {missing}' if missing else 'the other ranks'} to read their data; "
+                    "iterate the loader on every rank, or pass tail='uneven' to let each run "
+                    "alone, or raise timeout if reading is that slow"
                 )
             if self._signals.stopped.wait(min(0.0005 + (now - began) / 10, 0.25)):
                 raise CancelledError
@@ -110,10 +113,10 @@ class Peers:
 
     def _post(self, to: int, parcel: object) -> list[str]:
         data = pickle.dumps(parcel)
-        starts = range(0, len(data), _SLICE)
+        starts = range(0, len(data), _MAX_VALUE_BYTES)
         keys = [self._key(f"parcel/{self._rank}/{to}/{start}") for start in starts]
         for key, start in zip(keys, starts, strict=True):
-            self._store.set(key, data[start : start + _SLICE])
+            self._store.set(key, data[start : start + _MAX_VALUE_BYTES])
         return keys
 
     def _fetch(self, keys: list[str]) -> Any:
@@ -123,11 +126,11 @@ class Peers:
         return pickle.loads(data)
 
 
-Line: TypeAlias = Alone | Peers
+Channel: TypeAlias = Alone | Peers
 
 
-def connect(setup: Setup, group: Any, signals: Signals, timeout: float) -> Line:
-    """Return the line for this rank's next pass. It waits for nobody."""
+def connect(setup: Setup, group: Any, signals: Signals, timeout: float) -> Channel:
+    """Return the connection for this rank's next pass, without waiting for other ranks."""
     size = setup.num_replicas
     if size == 1 or setup.tail == "uneven":
         return Alone()
@@ -135,15 +138,15 @@ def connect(setup: Setup, group: Any, signals: Signals, timeout: float) -> Line:
     if len(members) != size:
         if setup.mix:
             return Alone()
-        has = f"the process group has {len(members)}" if members else "there is no process group"
+        has = f"the group has {len(members)}" if members else "there is no process group"
         raise RuntimeError(
-            f"tail={setup.tail!r} needs the {size} ranks to talk, but {has}; call "
+            f"tail={setup.tail!r} needs a process group of {size} ranks, but {has}; call "
             "torch.distributed.init_process_group(), pass the data-parallel ranks as group=, "
             "or use tail='uneven'"
         )
     shared: Any = dist.distributed_c10d._get_default_store()
     name = f"omniloader/{crc32(repr(members).encode()):08x}"
-    # Like collectives, passes are matched by their order: every rank's nth belongs together.
+    # Passes are matched by order, as collectives are: all ranks' nth passes share their keys.
     number = shared.add(f"{name}/passes/{dist.get_rank()}", 1)
     store = dist.PrefixStore(f"{name}/{number}", shared)  # type: ignore[attr-defined]
     return Peers(store, size, setup.rank, signals, timeout or shared.timeout.total_seconds())

@@ -1,4 +1,4 @@
-"""Where a rank stands in a stream: a value that names samples, and holds none."""
+"""How far a rank has come in a stream. A place names samples, but does not hold them."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -20,7 +20,7 @@ class Progress(NamedTuple):
 
     cursors: tuple[Cursor, ...]
     owed: tuple[float, ...]  # by how much each source of a mix is behind its share
-    tokens: float  # read by all ranks, going by this one
+    tokens: float  # read by all ranks, estimated from this rank's
 
 
 class Due(NamedTuple):
@@ -46,12 +46,12 @@ class Place(NamedTuple):
     counts: Counts
     until: int = 0  # the step at which this round ends
     last: bool = False  # whether the epoch ends with this round
-    finished: bool = False  # whether it has ended, and what it left out is counted
-    windows: int = 0  # the number read in this epoch, which seeds the next
+    finished: bool = False  # whether the epoch has ended, and its left-out tokens are counted
+    windows: int = 0  # the number of windows read in this epoch, which seeds the next one's shuffle
     due: Due = NOTHING_DUE  # batches to be served in this round
     surplus: Batches = NO_BATCHES  # batches for later rounds
     waiting: Pieces = NO_PIECES  # pieces to be cut with the next window
-    left_out: int = 0  # the samples that all ranks leave, known in the last round
+    left_out: int = 0  # the number of samples that no rank serves; set in the last round
 
     def held(self) -> Pieces:
         """Return all that this rank has read, and no rank has served."""
@@ -70,7 +70,7 @@ class Place(NamedTuple):
 def first_place(setup: Setup, epoch: int, counts: Counts | None = None) -> Place:
     sources = range(len(setup.catalog.sources))
     lap = epoch if setup.shuffle else 0
-    cursors = tuple(setup.dealer(source).begin(lap, setup.seat) for source in sources)
+    cursors = tuple(setup.dealer(source).begin(lap, setup.source_rank) for source in sources)
     counts = np.zeros((len(sources), len(COUNTS))) if counts is None else counts
     return Place(epoch, 0, Progress(cursors, (0,) * len(sources), 0), counts)
 
@@ -88,10 +88,10 @@ def redealt(places: Sequence[Place], setup: Setup) -> Place:
     held = Pieces.joined(place.held() for place in places)
     names = held.rows()
     cursors = tuple(
-        setup.dealer(source).redeal(cursors, parts_of(names, source), setup.seat)
+        setup.dealer(source).redeal(cursors, parts_of(names, source), setup.source_rank)
         for source, cursors in enumerate(zip(*(p.progress.cursors for p in places), strict=True))
     )
-    # What was held is read, and counted, again.
+    # The unserved pieces will be read again, so take their tokens off the count.
     unread = float(held.tokens.sum()) * (setup.num_replicas if setup.presharded else 1)
     tokens = max(0, sum(place.progress.tokens for place in places) / len(places) - unread)
     progress = Progress(cursors, (0,) * len(cursors), tokens)

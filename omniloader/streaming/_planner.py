@@ -9,9 +9,9 @@ import numpy as np
 from omniloader._checks import Array
 from omniloader._core.plan import run_numbers
 from omniloader.streaming._intake import Intake
-from omniloader.streaming._peers import Alone, Line
+from omniloader.streaming._peers import Alone, Channel
 from omniloader.streaming._place import COUNTS, NOTHING_DUE, Counts, Due, Place
-from omniloader.streaming._rounds import Offer, Verdict, even_out, stop_with_first
+from omniloader.streaming._rounds import Decision, Supply, even_out, stop_with_first
 from omniloader.streaming._setup import Setup
 from omniloader.streaming._tables import NO_BATCHES, NO_PIECES, Batches
 from omniloader.streaming._windows import (
@@ -25,7 +25,7 @@ from omniloader.streaming._workers import Job
 
 
 class Round(NamedTuple):
-    """The place before a run of steps, their batches, and the counts before each and after all."""
+    """A run of steps: the place before it, its batches, and the counts before and after each."""
 
     place: Place
     jobs: list[Job]
@@ -35,13 +35,13 @@ class Round(NamedTuple):
 class Planner:
     """Makes the rounds from `place` to the epoch's end. Only the background thread calls it."""
 
-    def __init__(self, setup: Setup, place: Place, intake: Intake, peers: Line) -> None:
+    def __init__(self, setup: Setup, place: Place, intake: Intake, peers: Channel) -> None:
         self._setup, self._intake, self._peers = setup, intake, peers
         self._place = place
         self._counts = place.counts.copy()
         self._ready = NO_BATCHES  # oldest first, so that none is carried over for long
         self._waiting = NO_PIECES
-        self._is_starved = False  # a round had no steps for lack of this rank's batches
+        self._held_up_others = False  # the last round was empty: this rank had too few batches
 
     def rounds(self) -> Iterator[Round]:
         """Yield the rounds that have steps, and the last one in any case."""
@@ -61,7 +61,7 @@ class Planner:
         setup, place = self._setup, self._place
         settings = setup.settings()
         ours = {**settings["data"], **settings["order"], "tail": setup.tail}
-        ours |= {"epoch": place.epoch, "step": place.step, "the round's end": place.until}
+        ours |= {"epoch": place.epoch, "step": place.step, "the last planned step": place.until}
         if setup.presharded:
             del ours["shards"]
         for rank, theirs in enumerate(self._peers.gather(ours)):
@@ -69,7 +69,7 @@ class Planner:
                 if theirs.get(name, value) != value:
                     raise ValueError(
                         f"{name} is {value!r} on rank {setup.rank}, but {theirs[name]!r} on rank "
-                        f"{rank}; build, load and iterate the loader alike on every rank"
+                        f"{rank}; build, load and iterate the loader in the same way on every rank"
                     )
 
     def _resumed_round(self) -> Round:
@@ -89,30 +89,30 @@ class Planner:
     def _next_round(self) -> Round:
         setup = self._setup
         self._fill()
-        offer = Offer(len(self._ready), len(self._ready.pieces), self._is_dry)
-        offers = self._peers.gather(offer)
-        evens = setup.tail == "split" and not setup.mix and len(offers) > 1
-        verdict = even_out(offers) if evens else stop_with_first(offers)
-        fewest = min((each.batches for each in offers if not each.dry), default=None)
-        self._is_starved = not verdict.steps and offer.batches == fewest
+        supply = Supply(len(self._ready), len(self._ready.pieces), self._is_exhausted)
+        supplies = self._peers.gather(supply)
+        evens = setup.tail == "split" and not setup.mix and len(supplies) > 1
+        decision = even_out(supplies) if evens else stop_with_first(supplies)
+        fewest = min((each.batches for each in supplies if not each.exhausted), default=None)
+        self._held_up_others = not decision.steps and supply.batches == fewest
 
-        self._ready = split_batches(self._ready, verdict.splits.count(setup.rank), setup.limits)
-        line = self._peers if verdict.gifts else Alone()  # without gifts there is no more to say
-        due = self._scheduled(self._allotted(verdict), line)
+        self._ready = split_batches(self._ready, decision.splits.count(setup.rank), setup.limits)
+        channel = self._peers if decision.handovers else Alone()  # else no exchange is needed
+        due = self._scheduled(self._taken_by_rank(decision), channel)
         self._place = self._place._replace(
             step=self._place.until,
-            until=self._place.until + verdict.steps,
-            last=verdict.last,
+            until=self._place.until + decision.steps,
+            last=decision.last,
             counts=self._counts.copy(),
             due=due._replace(batches=due.batches.emptied()),
             surplus=self._ready.emptied(),
             waiting=self._waiting.emptied(),
-            left_out=self._left_out() if verdict.last else 0,
+            left_out=self._left_out() if decision.last else 0,
         )
-        return self._delivered(due, line)
+        return self._delivered(due, channel)
 
     @property
-    def _is_dry(self) -> bool:
+    def _is_exhausted(self) -> bool:
         cursor, shards = self._place.progress.cursors[0], self._setup.catalog.sources[0].shards
         return not self._setup.mix and not cursor.parts and cursor.next >= len(shards)
 
@@ -121,34 +121,37 @@ class Planner:
         setup, place = self._setup, self._place
         room = setup.window - np.count_nonzero(self._ready.pieces.names["start"] == 0)
         # With room for less than a batch, the policy would have nothing to choose from.
-        if self._is_dry or not (self._is_starved or room >= self._ready.sizes.max(initial=1)):
+        has_room = room >= self._ready.sizes.max(initial=1)
+        if self._is_exhausted or not (has_room or self._held_up_others):
             return
-        fresh, skipped = self._intake.read(setup.window if self._is_starved else int(room))
+        fresh, skipped = self._intake.read(setup.window if self._held_up_others else int(room))
         self._counts[:, COUNTS.index("skipped")] += skipped
         self._place = place._replace(progress=self._intake.progress(), windows=place.windows + 1)
         name = f"window {place.windows} of rank {setup.rank}"
         fresh = shuffled(fresh, setup.seed_for(place.epoch, f"samples of {name}"))
-        batches, self._waiting = cut_window(self._waiting, fresh, setup.policy, self._is_dry)
+        batches, self._waiting = cut_window(self._waiting, fresh, setup.policy, self._is_exhausted)
         batches = shuffled(batches, setup.seed_for(place.epoch, f"batches of {name}"))
         self._ready = Batches.joined([self._ready, batches])
 
-    def _allotted(self, verdict: Verdict) -> dict[int, Batches]:
+    def _taken_by_rank(self, decision: Decision) -> dict[int, Batches]:
         """Take this round's batches from those that are ready, by the rank that serves them."""
         me = self._setup.rank
-        gifts = [(gift.taker, gift.batches) for gift in verdict.gifts if gift.giver == me]
+        handovers = [(each.taker, each.batches) for each in decision.handovers if each.giver == me]
         lots = {}
-        for taker, count in [(me, verdict.steps), *gifts]:
+        for taker, count in [(me, decision.steps), *handovers]:
             lots[taker], self._ready = self._ready[:count], self._ready[count:]
         return lots
 
-    def _scheduled(self, lots: dict[int, Batches], line: Line) -> Due:
-        """Give each batch its step. A rank orders by cost all that it gets, from whichever rank."""
+    def _scheduled(self, lots: dict[int, Batches], channel: Channel) -> Due:
+        """Give each batch its step. The rank that will serve the batches orders them by cost."""
         setup, first = self._setup, self._place.until
         if setup.shuffle or setup.num_replicas > 1:
-            costs = line.swap({taker: costs_of(lot, setup.limits) for taker, lot in lots.items()})
+            costs = channel.swap(
+                {taker: costs_of(lot, setup.limits) for taker, lot in lots.items()}
+            )
             seed = setup.seed_for(self._place.epoch, "steps")
             given = steps_by_cost(list(costs.values()), first, seed)
-            steps = line.swap(dict(zip(costs, given, strict=True)))
+            steps = channel.swap(dict(zip(costs, given, strict=True)))
         else:
             steps = {0: first + np.arange(len(lots[0]))}
         return Due(
@@ -158,14 +161,14 @@ class Planner:
         )
 
     def _left_out(self) -> int:
-        """Return how many samples all ranks leave, counting what is unread as one a rank."""
-        unread = 0 if self._is_dry else len(self._waiting) + 1
+        """Return at least how many samples go unserved. A rank's unread data counts as one."""
+        unread = 0 if self._is_exhausted else len(self._waiting) + 1
         return sum(self._peers.gather(len(self._ready.pieces) + unread))
 
-    def _delivered(self, due: Due, line: Line) -> Round:
+    def _delivered(self, due: Due, channel: Channel) -> Round:
         """Send each batch to the rank that serves it, and return the round of those received."""
         parcels = {rank: due.only(due.ranks == rank) for rank in set(due.ranks.tolist())}
-        received = [NOTHING_DUE, *line.swap(parcels).values()]
+        received = [NOTHING_DUE, *channel.swap(parcels).values()]
         steps = np.concatenate([parcel.steps for parcel in received])
         batches = Batches.joined(parcel.batches for parcel in received)[np.argsort(steps)]
         counts = _running_counts(self._counts, batches)

@@ -21,7 +21,7 @@ from omniloader.streaming._tables import Pieces
 
 
 class Readers:
-    """Gives each part to the least busy process, or with none reads it in the caller's thread."""
+    """Gives each part to the least busy process. Without processes, the caller's thread reads."""
 
     def __init__(self, reading: Reading) -> None:
         self._reading = reading
@@ -52,7 +52,7 @@ class Readers:
 
 
 class _Reader:
-    """One process. It is always asked for one chunk more of each open part than has been used."""
+    """One reader process. It reads each of its open parts one chunk ahead."""
 
     def __init__(self, reading: Reading, context: Any) -> None:
         self.open_parts = 0
@@ -124,7 +124,7 @@ def _serve(reading: Reading, pipe: Connection) -> None:
 
 
 def _listen(pipe: Connection, requests: SimpleQueue[Any]) -> None:
-    """Take requests at once, so that both ends never wait to send, and exit with the parent."""
+    """Queue requests as they come, so a full pipe cannot deadlock. Exit when the parent does."""
     parent = parent_process()
     assert parent is not None
     try:

@@ -19,7 +19,10 @@ from omniloader.streaming._tables import UNEQUAL_FIELDS, Pieces
 Key: TypeAlias = str | int | Callable[[Any], Any]
 
 _END = object()
-_CHANGED = "a shard must yield the same samples each time, so restore it or start a new epoch"
+_CHANGED = (
+    "read must yield the same samples each time, and with seek=True must skip the first `start`; "
+    "if the shard has changed, restore it or start a new epoch"
+)
 
 
 @dataclass(frozen=True)

@@ -1,67 +1,67 @@
-"""What the ranks do in a round. Every rank works it out alike, from what all of them offer."""
+"""How many steps a round has. Each rank gets the same answer from all ranks' supplies."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 
-class Offer(NamedTuple):
-    """The batches that a rank has ready, the samples in them, and whether it has read all."""
+class Supply(NamedTuple):
+    """The batches that a rank has ready, the samples in them, and whether all its data is read."""
 
     batches: int
     samples: int
-    dry: bool
+    exhausted: bool
 
 
-class Gift(NamedTuple):
+class Handover(NamedTuple):
     giver: int
     taker: int
     batches: int
 
 
-class Verdict(NamedTuple):
-    """Every rank serves `steps` batches, once the `splits` and the `gifts` are made."""
+class Decision(NamedTuple):
+    """Every rank serves `steps` batches, once the `splits` and the `handovers` are made."""
 
     steps: int
     last: bool
     splits: Sequence[int] = ()  # a rank is listed once for each batch that it must split
-    gifts: Sequence[Gift] = ()
+    handovers: Sequence[Handover] = ()
 
 
-def stop_with_first(offers: Sequence[Offer]) -> Verdict:
-    """Serve what the rank with fewest has, and end when that was all of some rank's data."""
-    steps = min(offer.batches for offer in offers)
-    return Verdict(steps, any(offer.dry and offer.batches == steps for offer in offers))
+def stop_with_first(supplies: Sequence[Supply]) -> Decision:
+    """Serve as many batches as the rank with the fewest has. End when any rank runs out."""
+    steps = min(supply.batches for supply in supplies)
+    return Decision(steps, any(supply.exhausted and supply.batches == steps for supply in supplies))
 
 
-def even_out(offers: Sequence[Offer]) -> Verdict:
-    """Serve what the rank with fewest has, and supply ranks that have run dry from the others."""
-    ranks, batches = len(offers), [offer.batches for offer in offers]
+def even_out(supplies: Sequence[Supply]) -> Decision:
+    """Like `stop_with_first`, but ranks that have run out get batches from the others."""
+    ranks, batches = len(supplies), [supply.batches for supply in supplies]
     steps, rest = divmod(sum(batches), ranks)
-    reading = [offer.batches for offer in offers if not offer.dry]
+    reading = [supply.batches for supply in supplies if not supply.exhausted]
     splits: list[int] = []
     if reading:
-        # One step is kept back, so that the last round has batches to split however little comes.
+        # Keep one step back, so that the last round always has batches to split.
         steps = max(0, min(steps, *reading) - 1)
-    elif rest and sum(offer.samples for offer in offers) >= (steps + 1) * ranks:
+    elif rest and sum(supply.samples for supply in supplies) >= (steps + 1) * ranks:
         steps += 1
         for _ in range(ranks - rest):
-            able = (rank for rank, offer in enumerate(offers) if batches[rank] < offer.samples)
+            able = (rank for rank, supply in enumerate(supplies) if batches[rank] < supply.samples)
             splits.append(min(able, key=batches.__getitem__))
             batches[splits[-1]] += 1
-    return Verdict(steps, not reading, splits, _gifts([count - steps for count in batches]))
+    return Decision(steps, not reading, splits, _handovers([count - steps for count in batches]))
 
 
-def _gifts(spare: list[int]) -> list[Gift]:
-    """Make up every rank's lack (a negative `spare`), from the ranks with most to spare."""
-    gifts = []
+def _handovers(spare: list[int]) -> list[Handover]:
+    """Move batches from the ranks with the most `spare` to those where it is negative."""
+    handovers = []
     givers = sorted(range(len(spare)), key=spare.__getitem__)
     for taker in range(len(spare)):
         while spare[taker] < 0:
             giver = givers[-1]
             count = min(spare[giver], -spare[taker])
-            gifts.append(Gift(giver, taker, count))
+            handovers.append(Handover(giver, taker, count))
             spare[giver] -= count
             spare[taker] += count
             if not spare[giver]:
                 givers.pop()
-    return gifts
+    return handovers

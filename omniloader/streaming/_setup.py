@@ -1,4 +1,4 @@
-"""All that decides a rank's batches, as one value."""
+"""The settings that decide a rank's batches, as one frozen value."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -38,13 +38,13 @@ class Setup:
         return Fitting(self.limits, self.length, self.catalog.where)
 
     @property
-    def seat(self) -> int:
-        """This rank among those that the shards are dealt to."""
+    def source_rank(self) -> int:
+        """The rank to deal shards to. A presharded source is dealt whole, as to a lone rank 0."""
         return 0 if self.presharded else self.rank
 
     @property
-    def may_end_unseen(self) -> bool:
-        """Whether all that is still to be read may be left out, so that no batch follows."""
+    def may_drop_the_rest(self) -> bool:
+        """Whether the policy may leave out all unread samples, making any batch the last."""
         drops = isinstance(self.policy, Buckets) and self.policy.drop_last
         return not self.mix and (drops or self.limits.oversize == "skip")
 

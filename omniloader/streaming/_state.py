@@ -1,4 +1,4 @@
-"""The saved form of a place, and what it takes to be accepted."""
+"""Saving a place as plain data, and checking a state before it is loaded."""
 
 import json
 import reprlib
@@ -100,7 +100,7 @@ def _from_all(states: list[State], setup: Setup) -> Place:
         return place._replace(last=True, finished=True)
     for state in comparable:
         _check_same_order(state, setup)
-    # Every rank must choose alike here, so all compare the states with one another too.
+    # Every rank must take the same branch here, so the test does not depend on this rank's state.
     is_uniform = all(
         _settings(each)["batching"] == _settings(states[0])["batching"] for each in states
     )

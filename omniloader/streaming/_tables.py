@@ -1,4 +1,4 @@
-"""Pieces and batches, held in columns. An object for each would cost more than all the planning."""
+"""Pieces and batches, held in NumPy columns, because an object for each would be slow."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ UNEQUAL_FIELDS = (
 
 @dataclass(frozen=True, eq=False)
 class Pieces:
-    """Samples or pieces of samples: their `NAME` records, their `group_by` keys, and themselves."""
+    """Samples or pieces of samples: their `NAME` records, `group_by` keys and contents."""
 
     names: Array
     keys: Array

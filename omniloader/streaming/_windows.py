@@ -25,9 +25,10 @@ def shuffled(items: T, seed: int | None) -> T:
 def cut_window(
     waited: Pieces, fresh: Pieces, policy: Policy, is_last: bool
 ) -> tuple[Batches, Pieces]:
-    """Return a window's batches, and the pieces that wait for the next or, after the last, drop.
+    """Return a window's batches, and the pieces that are left over.
 
-    No piece waits twice, so a rare key is not held back for ever.
+    Those wait for the next window, or are dropped after the last. No piece waits twice, so a rare
+    `group_by` key is not held back for ever.
     """
     pool = Pieces.joined([waited, fresh])
     groups = _numbered(pool.keys)
@@ -57,10 +58,10 @@ def _numbered(keys: Array) -> Array:
 
 
 def _in_whole_batches(groups: Array, size: int, forced: int) -> Array:
-    """Return which pieces stay, if each group's last are taken out to leave batches of `size`.
+    """Return which pieces to batch now: of each group, as many as fill whole batches of `size`.
 
-    Choosing them before the cut keeps it from always being the longest samples that wait or drop.
-    A group that cannot fill one batch stays if it has one of the first `forced` pieces.
+    They are chosen before sorting by length, or the longest would always be the ones left over.
+    A group too small for one batch is batched anyway if it has one of the first `forced` pieces.
     """
     members, offsets = runs_of(groups)
     starts, counts = offsets[:-1], np.diff(offsets)
@@ -97,10 +98,10 @@ def split_batches(batches: Batches, extra: int, limits: Limits) -> Batches:
 
 
 def steps_by_cost(lots: Sequence[Array], first: int, seed: int | None) -> list[Array]:
-    """Return the steps, from `first` on, at which to serve the batches with these lots of costs.
+    """Return the step, from `first` on, of each batch. `lots` has the batches' costs by sender.
 
-    Every step has a random number that all ranks know, and the lower it is, the cheaper the batch.
-    So ranks serve batches of like cost together, nearly so even where their rounds do not align.
+    All ranks draw the same random number for a step, and a lower number gets a cheaper batch. So
+    ranks serve batches of similar cost together, roughly even without a process group.
     """
     costs = np.concatenate(lots)
     places = np.arange(len(costs))

@@ -2,7 +2,7 @@
 
 A DataLoader asks its sampler for work in the loop's own thread, several batches ahead. If that
 waited for a round, a rank that prefetches far would wait for one that prefetches less, which in
-turn waits for it in the model's collective. So when no batch is ready, the workers get a blank.
+turn waits for it in the model's collective. So when no batch is ready, workers get an empty job.
 """
 
 import multiprocessing
@@ -25,7 +25,7 @@ _NOT_FOR_STREAMS = ("batch_size", "batch_sampler", "sampler", "drop_last", "data
 
 
 class Workers:
-    """A DataLoader that is fed batches of samples. It lasts, so that its workers may persist."""
+    """A DataLoader that is fed batches. It is kept between passes, for `persistent_workers`."""
 
     def __init__(
         self,
@@ -86,7 +86,7 @@ class Workers:
 
 
 class _Jobs:
-    """The DataLoader's sampler: batches as they are ready, and else blanks."""
+    """The DataLoader's sampler: a batch if one is ready, and else an empty job."""
 
     def __init__(self, num_workers: int) -> None:
         self._num_workers = num_workers
@@ -102,7 +102,7 @@ class _Jobs:
                 # Plain pickle: torch's own would hold a file descriptor open for every tensor.
                 yield pickle.dumps(job) if self._num_workers else job
                 continue
-            # A blank for every worker, so that timing does not decide which one gets a batch.
+            # One empty job a worker, so that timing does not decide which one gets a batch.
             for _ in range(self._num_workers or 1):
                 self.are_real.append(False)
                 yield None

@@ -25,16 +25,16 @@ __all__ = ["StreamLoader"]
 
 
 class StreamLoader:
-    """Batch a stream whose lengths are not known in advance, on any ranks, and resume it exactly.
+    """Batch a stream of unknown lengths on any number of ranks, and resume it exactly.
 
     The loader reads `window` samples, shuffles them, lets the policy cut them, and serves the
-    batches in shuffled order while it reads the next window. Each pass is the next epoch, and
-    serves every sample once. The batches depend on neither `num_workers` nor `num_readers`.
+    batches in shuffled order while it reads the next window. Each loop over the loader is the
+    next epoch, and serves every sample once. `num_workers` and `num_readers` change no batch.
 
     Args:
         source: `Shards`, a `Mix`, a Hugging Face `IterableDataset`, or anything else that can be
             iterated again.
-        policy: Who shares a batch: `Buckets`, `Budget`, `Packs` or a `Policy` of your own.
+        policy: How samples are batched: `Buckets`, `Budget`, `Packs` or a `Policy` of your own.
         length: The key of a sample's sequence, or of its length. Or a function of a sample that
             returns its length: a number, or one for each field.
         window: The number of samples that are batched together. About two windows are in memory.
@@ -46,12 +46,12 @@ class StreamLoader:
         num_readers: The number of processes that read and measure samples. Each open shard is read
             by one, so no more start than the sources' `interleave` adds up to.
         num_replicas: The number of data-parallel ranks. By default it is the size of `group`.
-        rank: This process's place among them.
+        rank: This process's rank among them. By default it is its rank in `group`.
         group: The data-parallel process group. By default it is all processes.
-        tail: What happens when ranks run dry at different times. `"split"` hands batches over and
-            splits the last, `"drop"` stops all with the first, and `"uneven"` lets each go alone.
+        tail: What happens when one rank runs out of data before the others. With `"split"` the
+            others give it batches, with `"drop"` all stop, and with `"uneven"` it stops alone.
         presharded: The source yields only this rank's samples.
-        group_by: A key or a function of a sample. A batch holds one value of it.
+        group_by: A key or a function of a sample. Only samples with equal values share a batch.
         **dataloader_kwargs: Passed to torch's DataLoader. `multiprocessing_context` also starts
             the readers, and `timeout` also limits the wait for other ranks.
 
@@ -136,7 +136,8 @@ class StreamLoader:
     def replace(self, **changes: Any) -> "StreamLoader":
         """Return a loader with some arguments changed, such as `num_replicas`, `rank` and `group`.
 
-        It takes over a loaded state and `set_epoch`, but not the batches that this one has served.
+        It starts from the state and epoch that were given to `load_state_dict` and `set_epoch`.
+        It does not know which batches this loader has served since.
         """
         other = type(self)(**(self._arguments | changes))
         if self._loaded is not None:
@@ -147,7 +148,7 @@ class StreamLoader:
 
     @property
     def epoch(self) -> int:
-        """The running epoch, else the coming one. After loading a state, loop from here."""
+        """The epoch being served, or else the next. After loading a state, loop from here."""
         return self._running.history.epoch if self._running else self._coming_epoch()
 
     def set_epoch(self, epoch: int) -> None:
@@ -159,8 +160,8 @@ class StreamLoader:
     def counts(self) -> dict[Any, dict[str, float]]:
         """The `samples` and `tokens` that this rank has served, and the tokens `skipped`.
 
-        They are given for each source, by its name or index in a `Mix` and else under 0. They
-        add up over epochs and resumes.
+        The keys are the names or indices of a `Mix`'s sources, or 0 for a single source. The
+        counts add up over epochs and resumes.
         """
         counts = self._history.counts() if self._history else self._origin().counts
         return {
@@ -196,8 +197,8 @@ class StreamLoader:
         """Return this rank's place after the last batch that the loop received.
 
         Args:
-            consumed: The number of batches of the latest pass that have been trained on, where a
-                framework has taken more than that.
+            consumed: The number of batches of the latest pass that were trained on. Give it if a
+                framework has fetched more than that. It may be up to 64 batches behind.
         """
         whole_number_or_none("consumed", consumed, 0)
         has_moved_on = self._asked is not None and not self._running and not consumed
@@ -210,7 +211,7 @@ class StreamLoader:
         return saved(place, self._setup())
 
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
-        """Go on from a saved place. A refused state leaves the loader as it was.
+        """Continue from a saved state. A refused state leaves the loader as it was.
 
         Args:
             state: This rank's own state, which continues batch for batch. Or a list of every
@@ -227,7 +228,7 @@ class StreamLoader:
             self._running = None
 
     def _ranks(self) -> tuple[int, int]:
-        """Look the ranks up anew, since the process group may be younger than the loader."""
+        """Look the ranks up each time, since the process group may start after the loader."""
         num_replicas, rank, group = map(self._arguments.get, ("num_replicas", "rank", "group"))
         if group is None:
             return resolve_rank(num_replicas, rank)
@@ -286,4 +287,4 @@ def _check_arguments(setup: Setup, **functions: Any) -> None:
             "make it many times the batch size"
         )
     if setup.mix and setup.tail == "drop":
-        raise ValueError("tail='drop' would have no effect: a Mix never runs dry")
+        raise ValueError("tail='drop' would have no effect: a Mix never runs out of data")
