@@ -34,15 +34,15 @@ def one_field(lengths):
     return lengths if lengths.ndim == 1 else lengths.max(axis=1)
 
 
-def best_times(*functions, rounds=5, calls=1):
+def best_times(*functions, rounds=5, calls=1, clock=time.perf_counter):
     """Return each function's best time. They take turns, so that noise falls on all alike."""
     times = np.empty((rounds, len(functions)))
     for row in times:
         for i, function in enumerate(functions):
-            start = time.perf_counter()
+            start = clock()
             for _ in range(calls):
                 function()
-            row[i] = (time.perf_counter() - start) / calls
+            row[i] = (clock() - start) / calls
     return times.min(axis=0)
 
 

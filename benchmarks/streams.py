@@ -65,7 +65,7 @@ def rank_costs(rank, sets, folder):
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=RANKS)
     for name, whole in sets.items():
         lengths = resampled(whole, 2 * SIZE)
-        # Shards of random sizes, so that ranks run dry apart and hand batches over.
+        # Shards of random sizes, so that ranks run out at different times and hand batches over.
         parts = np.split(lengths, np.sort(np.random.RandomState(0).choice(len(lengths), 63)))
         source = Shards(range(len(parts)), lambda i, parts=parts: parts[i].tolist())
         costs = [len(batch) * max(batch) for batch in StreamLoader(source, Buckets(8), float)]
@@ -98,9 +98,9 @@ def speed(name, whole):
     theirs, ours = best_times(
         lambda: drain(DynamicBucketingSampler(cut_set, **options)),
         lambda: drain(StreamLoader(source, Budget(budget), lambda cut: cut.duration)),
-        rounds=5,
+        clock=time.process_time,  # which counts the loader's background thread too
     )
-    header("The loader's own time a sample", "set", "Lhotse", "omniloader", "ratio")
+    header("The loader's own CPU time a sample", "set", "Lhotse", "omniloader", "ratio")
     row(name, *(f"{1e6 * t / SIZE:.1f} µs" for t in (theirs, ours)), f"{theirs / ours:.1f}x")
 
 
@@ -130,6 +130,7 @@ def footprint(whole):
                 sizes.append(len(json.dumps(loader.state_dict())))
 
     lengths = resampled(whole, 5000).tolist()
+    run(1, [])  # so that what the first use imports is not counted
     header("Memory and state", "samples", "peak of Python's allocations", "largest state")
     for shards in (10, 100):
         sizes = []
@@ -184,9 +185,13 @@ def against_datasets(name, whole, folder):
     def join(pack):
         return {"input_ids": [token for piece in pack for token in piece["input_ids"]]}
 
-    def with_ours():
+    def read(file):
+        for some in pq.read_table(file).to_batches(1024):
+            yield from some.to_pylist()
+
+    def with_ours(source):
         policy = Packs(capacity, oversize="split")
-        return StreamLoader(rows(), policy, "input_ids", window=1000, collate_fn=join)
+        return StreamLoader(source(), policy, "input_ids", window=1000, collate_fn=join)
 
     def times_served(packs):
         tokens = np.concatenate([pack["input_ids"] for pack in packs])
@@ -194,9 +199,10 @@ def against_datasets(name, whole, folder):
 
     for label, make in [
         *((f"TRL {each}", partial(with_trl, each)) for each in ("bfd", "bfd_split")),
-        ("omniloader", with_ours),
+        ("omniloader on the dataset", partial(with_ours, rows)),
+        ("omniloader on Shards", partial(with_ours, partial(Shards, files, read))),
     ]:
-        (seconds,) = best_times(lambda make=make: drain(make()), rounds=1)
+        (seconds,) = best_times(lambda make=make: drain(make()), rounds=2, clock=time.process_time)
         unbroken = times_served(make())
         first, second, half = make(), make(), total // capacity // 2
         served = times_served(islice(first, half))
@@ -217,7 +223,7 @@ def main():
     shares(sets)
     footprint(one_field(sets[name]))
     datasets.disable_progress_bars()
-    columns = ("tokens a second", "tokens lost", "lost by a resume", "repeated by a resume")
+    columns = ("tokens a CPU second", "tokens lost", "lost by a resume", "repeated by a resume")
     header("Packing Parquet files, with a buffer of 1,000", "set", "packer", *columns)
     for each in sorted({name, "clippy_code"} & set(sets)):
         with tempfile.TemporaryDirectory() as folder:

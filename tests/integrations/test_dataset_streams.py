@@ -1,5 +1,6 @@
 """Hugging Face streams as sources."""
 
+from functools import partial
 from itertools import islice
 
 import pytest
@@ -68,6 +69,12 @@ def test_steps_that_span_shards_are_warned_of(dataset, change, message):
     with pytest.warns(UserWarning, match=message):
         stream(changed)
     assert tokens(stream(Shards([changed], iter))) == tokens([changed])
+
+
+def test_more_of_its_shards_can_be_open_at_once(dataset):
+    n = dataset.num_shards
+    source = Shards(range(n), partial(dataset.shard, n), interleave=16)
+    assert tokens(stream(source, num_readers=5)) == tokens([KEPT])
 
 
 def test_it_can_be_mixed(dataset):

@@ -264,6 +264,15 @@ def test_ranks_without_a_group_serve_like_costs_together():
     assert np.corrcoef(costs)[0, 1] > 0.9
 
 
+def test_ranks_order_their_batches_by_the_policys_cost():
+    # The second field is noise that would decide the order, if the cost did not leave it out.
+    data = np.random.RandomState(0).randint(1, [30, 3000], (600, 2)).tolist()
+    policy = Buckets(1, cost=lambda n: n[:, 0])
+    options = {"num_replicas": 2, "tail": "uneven"}
+    ranks = [flat(StreamLoader(data, policy, tuple, rank=rank, **options)) for rank in (0, 1)]
+    assert np.corrcoef(np.array(ranks)[..., 0])[0, 1] > 0.95
+
+
 def test_replace_gives_the_same_loader_on_other_ranks():
     loader = stream(shards(20, 20), tail="uneven", collate_fn=tuple)
     loader.set_epoch(3)
