@@ -1,6 +1,7 @@
 """Pad along any axes, including those of ragged lists. Each value is copied once."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any, TypeAlias
@@ -84,7 +85,11 @@ class Blocks:
         shape[sorted(self.axes)] = mask.shape[1:]
         like = next(_leaves(self.blocks), torch.empty(0)).new_empty(0, dtype=self.dtype)
         batch = empty((len(self.blocks), *shape.tolist()), like)
-        _write(batch, self.blocks, fill, left)
+        parts: list[Any] = [batch, self.blocks, like.new_full((), fill)]
+        # NumPy slices and copies faster, but has no gradients, no bfloat16 and no devices.
+        with suppress(TypeError, RuntimeError):
+            parts = _as_arrays(parts)
+        _write(*parts, left=left)
         return batch
 
     def _mark(self, cells: Array, block: Block, axis: int, left: bool) -> None:
@@ -105,27 +110,34 @@ def length_mask(lengths: Array, width: int, left: bool) -> Array:
     """Return a row of `width` flags for each length, with that many of them true."""
     # Copying windows out of one run of trues and falses is faster than comparing every cell.
     run = b"\0" * width + b"\1" * width if left else b"\1" * width + b"\0" * width
-    windows = np.ndarray((width + 1, width), bool, run, strides=(1, 1))
-    return windows[lengths if left else width - lengths]
+    start, step = (0, 1) if left else (width, -1)
+    windows = np.ndarray((width + 1, width), bool, run, start, (step, 1))
+    return windows[lengths]
 
 
-def _write(cells: Tensor, block: Block, fill: float, left: bool) -> None:
-    """Write `block` into `cells`, and `fill` around it. Each cell is written once."""
+def _as_arrays(blocks: list[Any]) -> list[Any]:
+    return [_as_arrays(each) if isinstance(each, list) else each.numpy() for each in blocks]
+
+
+def _write(cells: Any, block: Any, fill: Any, left: bool) -> None:
+    """Write `block` into `cells`, and `fill` around it. They are all tensors, or all arrays."""
     sizes = (len(block),) if isinstance(block, list) else block.shape
     for axis, (size, width) in enumerate(zip(sizes, cells.shape, strict=False)):
+        before = (slice(None),) * axis
         if size < width:
-            cells.narrow(axis, 0 if left else size, width - size).fill_(fill)
-            cells = cells.narrow(axis, width - size if left else 0, size)
+            cells[(*before, _span(width - size, width, not left))] = fill
+            cells = cells[(*before, _span(size, width, left))]
         elif size > width:
-            block = block[:width] if isinstance(block, list) else block.narrow(axis, 0, width)
+            block = block[:width] if isinstance(block, list) else block[(*before, slice(width))]
     if isinstance(block, list):
         for i, item in enumerate(block):
-            _write(cells[i], item, fill, left)
+            _write(cells[i, ...], item, fill, left)
     elif block.ndim == cells.ndim:  # otherwise it is [], and there is nothing to copy
-        cells.copy_(block)
+        cells[...] = block
 
 
 def _span(size: int, width: int, left: bool) -> slice:
+    """Return where `size` cells lie in `width`, if the others are on the left or on the right."""
     return slice(max(width - size, 0), width) if left else slice(0, size)
 
 

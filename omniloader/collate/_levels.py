@@ -61,7 +61,10 @@ class Level:
 
     def walk(self) -> list["Level"]:
         """Return this level and all below it."""
-        return [self, *(level for each in self.nested.values() for level in each.walk())]
+        levels = [self]
+        for each in self.nested.values():
+            levels += each.walk()
+        return levels
 
     def without_rule(self, *keys: str | None) -> dict[str, list[Any]]:
         """Return the columns among `keys` that exist and have no rule of their own."""

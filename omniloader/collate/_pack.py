@@ -1,6 +1,7 @@
 """Lay samples out in a packed row, and build the tensors that mark their boundaries."""
 
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor
 from omniloader._checks import Array
 from omniloader._tensors import check_fill
 from omniloader.collate._memory import cat, empty
-from omniloader.collate._rows import Rows
+from omniloader.collate._rows import Rows, spaced
 from omniloader.collate.rules import Key
 
 
@@ -20,7 +21,8 @@ class Pack:
     def __init__(self, tokens: Rows, multiple_of: int, pad_to: int | None) -> None:
         self.key, self.lengths = tokens.key, tokens.lengths
         self.gaps = -self.lengths % multiple_of
-        total = int((self.lengths + self.gaps).sum())
+        sizes = (self.lengths + self.gaps).tolist()
+        total = sum(sizes)
         self.width = pad_to or total
         if total > self.width:
             remedy = "make pad_to at least the sampler's max_tokens"
@@ -28,16 +30,19 @@ class Pack:
                 remedy += f", and give the sampler regime=NativeLength({multiple_of})"
             raise ValueError(f"the batch has {total} tokens, more than pad_to={pad_to}; {remedy}")
         self.tail = self.width - total
-        segments = np.append(self.lengths + self.gaps, self.tail)
-        self._filled = np.append(self.lengths, 0)[segments > 0]
-        self.segments = segments[segments > 0]
-        self.boundaries = np.append(0, np.cumsum(self.segments))
-        self.offsets = np.arange(self.width) - np.repeat(self.boundaries[:-1], self.segments)
+        self.has_gaps = multiple_of > 1
+        segments = [size for size in (*sizes, self.tail) if size]
+        self.longest = max(segments, default=0)
+        self.segments = np.array(segments, np.int64)
+        self.boundaries = np.array([0, *accumulate(segments)], np.int64)
+        self.offsets = np.arange(self.width)
+        self.offsets -= self.boundaries[:-1].repeat(self.segments)
 
     @cached_property
     def is_token(self) -> Array:
         """Where the row holds a sample's own token, and not padding."""
-        return self.offsets < np.repeat(self._filled, self.segments)
+        filled = np.append(self.lengths, 0).repeat(np.append(self.lengths + self.gaps, self.tail))
+        return self.offsets < filled
 
     def per_token(self, key: Key, values: list[Any]) -> Rows:
         """Read a column that must have one entry for each token."""
@@ -53,16 +58,14 @@ class Pack:
     def row(self, rows: Rows, fill: float) -> Tensor:
         """Return the samples end to end as `[1, T]`, with `fill` as padding."""
         check_fill(rows.key, fill, rows.dtype)
-        first, parts = rows.pieces[0], rows.pieces
-        blank = first.new_full((max(self.tail, int(self.gaps.max())), *first.shape[1:]), fill)
-        if self.gaps.any():
-            pairs = zip(rows.split(), self.gaps.tolist(), strict=True)
-            parts = [part for piece, gap in pairs for part in (piece, blank[:gap])]
-        return cat([*parts, blank[: self.tail]])[None]
+        parts = spaced(rows.split(), self.gaps.tolist(), fill) if self.has_gaps else rows.pieces
+        if self.tail:
+            parts = [*parts, parts[0].new_full((self.tail, *parts[0].shape[1:]), fill)]
+        return cat(parts).unsqueeze(0)
 
     def positions(self, start: int, supplied: list[Any] | None) -> Tensor:
         """Return the row's positions. A sample without its own counts up from `start`."""
-        counted = torch.from_numpy(self.offsets + start)[None]
+        counted = torch.from_numpy(self.offsets[None] + start)
         if supplied is None or all(own is None for own in supplied):
             return counted
         supplied = [

@@ -1,6 +1,7 @@
 """Pad along the first axis. This is the common case, so short samples avoid a Python loop."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -17,10 +18,11 @@ from omniloader.collate._columns import (
     promoted,
     tensors_of,
 )
-from omniloader.collate._memory import cat, empty
+from omniloader.collate._memory import cat, empty_array
 from omniloader.collate.rules import Key
 
-_SMALL_ROW = 4096  # elements; for longer samples, copying each is faster than one masked write
+_READY_BLANKS = 4096  # steps; keeping them takes about 1 MB for each fill and dtype
+_SMALL_ROW = 768  # elements; for longer samples, copying each is faster than one masked write
 _NUMPY_DTYPES = (torch.int64, torch.int32, torch.bool, torch.float32, torch.float64, torch.uint16)
 
 
@@ -40,6 +42,8 @@ class Rows:
         return at_once(key, values, dtype) or _one_by_one(key, values, dtype)
 
     def to(self, dtype: torch.dtype) -> "Rows":
+        if dtype == self.dtype:
+            return self
         return Rows(self.key, [piece.to(dtype) for piece in self.pieces], self.lengths.tolist())
 
     def split(self) -> list[Tensor]:
@@ -58,21 +62,42 @@ class Rows:
         """Return a new tensor of the samples, padded with `fill` or cropped to fit `mask`."""
         check_fill(self.key, fill, self.dtype)
         first, width = self.pieces[0], mask.shape[1]
-        shape = mask.shape + first.shape[1:]
         is_plain = self.dtype in _NUMPY_DTYPES and first.is_cpu and not first.requires_grad
         if len(self.pieces) == 1 and is_plain and self.longest[0] <= width:
-            batch = empty(shape, first)
-            cells = batch.numpy()
+            steps = first.numpy()
+            batch, cells = empty_array(mask.shape + steps.shape[1:], steps.dtype)
             cells.fill(fill)
-            cells[mask] = first.numpy()
+            cells[mask] = steps
             return batch
-        gaps = (width - self.lengths).tolist()
-        blank = first.new_full((max(0, *gaps), *shape[2:]), fill)
-        parts = []
-        for piece, gap in zip(self.split(), gaps, strict=True):
-            row = [piece, blank[:gap]] if gap > 0 else [piece[:width] if gap else piece]
-            parts += row[::-1] if left else row
-        return cat(parts).view(shape)
+        pieces, gaps = self.split(), width - self.lengths
+        if self.longest[0] > width:
+            pieces, gaps = [piece[:width] for piece in pieces], np.maximum(gaps, 0)
+        return cat(spaced(pieces, gaps.tolist(), fill, left)).unflatten(0, mask.shape)
+
+
+def spaced(pieces: list[Tensor], gaps: list[int], fill: float, left: bool = False) -> list[Tensor]:
+    """Return the parts to join, so that each piece has its gap of `fill` beside it."""
+    first, widest = pieces[0], max(gaps)
+    blanks: Sequence[Tensor] | dict[int, Tensor]
+    if first.ndim == 1 and first.is_cpu and widest < _READY_BLANKS:
+        blanks = _ready_blanks(fill, first.dtype)
+    else:
+        blank = first.new_full((widest, *first.shape[1:]), fill)
+        blanks = {gap: blank[:gap] for gap in gaps}
+    parts = []
+    for piece, gap in zip(pieces, gaps, strict=True):
+        if not gap:  # one empty part would make torch.cat three times slower
+            parts.append(piece)
+        else:
+            parts += (blanks[gap], piece) if left else (piece, blanks[gap])
+    return parts
+
+
+@lru_cache(maxsize=32)
+def _ready_blanks(fill: float, dtype: torch.dtype) -> list[Tensor]:
+    """Return padding of every small size. Slicing it anew takes longer than copying a sample."""
+    blank = torch.full((_READY_BLANKS,), fill, dtype=dtype, device="cpu")
+    return [blank[:size] for size in range(_READY_BLANKS)]
 
 
 def _from_lists(key: Key, values: list[Any], dtype: torch.dtype | None) -> Rows | None:
@@ -92,14 +117,16 @@ def _from_lists(key: Key, values: list[Any], dtype: torch.dtype | None) -> Rows 
 
 
 def _from_vectors(key: Key, values: list[Any], dtype: torch.dtype | None) -> Rows | None:
-    """Join short 1-D tensors all at once. Return `None` for any other column."""
+    """Take 1-D tensors all at once. Return `None` for any other column."""
     if type(values[0]) is not Tensor or values[0].ndim != 1 or dtype is not None:
         return None
     try:
         lengths = list(map(Tensor.numel, values))
-        if 0 in lengths or sum(lengths) > _SMALL_ROW * len(lengths):
+        if 0 in lengths:
             return None
-        return Rows(key, [torch.cat(values)], lengths)
+        if sum(lengths) <= _SMALL_ROW * len(lengths):
+            return Rows(key, [torch.cat(values)], lengths)
+        return Rows(key, promoted(values), lengths) if set(map(Tensor.dim, values)) == {1} else None
     except (TypeError, RuntimeError):
         return None  # _one_by_one converts the odd sample, or names it
 

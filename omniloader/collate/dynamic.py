@@ -1,6 +1,7 @@
 """The collator that pads each batch only as far as that batch needs."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import repeat
 from typing import Any, Literal
 
 import torch
@@ -100,6 +101,8 @@ class DynamicCollator:
         self.lengths, self.skip_none, self.position_ids = lengths, skip_none, position_ids
         specs = () if schema is None else schema.specs
         self._specs: dict[Key, TensorSpec] = {spec.name: spec for spec in specs}
+        self._mask_names: dict[Any, str] = self.masks if isinstance(self.masks, dict) else {}
+        self._named = [key for option in self._options().values() for key in option]
         for key, name in self._mask_names.items():
             if name in self._mask_names:
                 raise ValueError(
@@ -116,15 +119,10 @@ class DynamicCollator:
         if (kept := loaded(samples, self.skip_none)) is None:
             return None
         root, declared = Level(kept, self.rules), self._declared()
-        named = [key for option in self._options().values() for key in option]
-        pads = {level: pad_rules(level, declared, named) for level in root.walk()}
-        if declared or named or self.position_ids:
+        pads = {level: pad_rules(level, declared, self._named) for level in root.walk()}
+        if declared or self._named or self.position_ids:
             self._check_samples(pads, declared or [])
         return self._collate(root, pads)
-
-    @property
-    def _mask_names(self) -> dict[Any, str]:
-        return self.masks if isinstance(self.masks, dict) else {}
 
     def _declared(self) -> list[Key] | None:
         """Return the keys that `keys` or the schema calls sequences, if either is given."""
@@ -163,7 +161,9 @@ class DynamicCollator:
         taken: set[Key] = set()
         for key in () if level.tuple_type else pads[level]:
             supplied[key] = level.without_rule(f"{key}_mask", self._mask_names.get(key))
-            taken.update(supplied[key], level.without_rule(self._lengths_name(key)))
+            taken.update(supplied[key])
+            if self.lengths:
+                taken.update(level.without_rule(self._lengths_name(key)))
         batch: dict[Any, Any] = {}
         padded: dict[Key, Masked] = {}
         for key, values in level.columns.items():
@@ -223,7 +223,7 @@ class DynamicCollator:
         if spec is None and (is_unsigned or is_label(key, column.dtype)):
             column = column.to(torch.int64)
         regimes = rule.regime if isinstance(rule.regime, tuple) else [rule.regime] * len(rule.axes)
-        widths = [self._width(key, *pair) for pair in zip(regimes, column.longest, strict=True)]
+        widths = list(map(self._width, repeat(key), regimes, column.longest))
         if column.longest == [1] and any(map(hides_all, supplied.values())):
             # Every sample lacks this key and holds OmniLoader's one masked step. Samplers count
             # that as length 0, so rounding it up would exceed their budget.

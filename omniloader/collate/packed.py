@@ -145,7 +145,7 @@ class PackedCollator:
         marks: dict[str, Any] = {}
         for side in "qk":
             marks[f"cu_seq_lens_{side}"] = torch.from_numpy(pack.boundaries.astype(np.int32))
-            marks[f"max_length_{side}"] = int(pack.segments.max(initial=0))
+            marks[f"max_length_{side}"] = pack.longest
         if self.seq_idx:
             marks["seq_idx"] = pack.seq_idx()
         if self.block_mask:
@@ -169,7 +169,8 @@ def _targets(pack: Pack, rows: Rows, masks: Iterable[Tensor], shift: bool) -> Te
     """Return a row of labels. With `shift`, each cell is the label of the token after it."""
     targets = pack.row(rows if rows.dtype.is_floating_point else rows.to(torch.int64), IGNORE_INDEX)
     if not shift:
-        targets[0, pack.boundaries[:-1]] = IGNORE_INDEX  # no sample predicts the next one's start
+        starts = torch.from_numpy(pack.boundaries[:-1]).to(targets.device)
+        targets.index_fill_(1, starts, IGNORE_INDEX)  # no sample predicts the next one's start
     for mask in masks:
         hidden = mask == 0
         if shift:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
 from numbers import Integral, Real
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -55,7 +56,7 @@ class Pad:
         if isinstance(self.regime, tuple) and len(regimes) != len(self.axes):
             raise ValueError(f"got {len(regimes)} regimes for axis={self.axis}; give one for each")
 
-    @property
+    @cached_property
     def axes(self) -> tuple[int, ...]:
         """The padded axes, always as a tuple."""
         return self.axis if isinstance(self.axis, tuple) else (self.axis,)
