@@ -122,7 +122,7 @@ def stamped(collate, samples):
     return collate(samples), time.process_time()
 
 
-def worker_time(samples, collate, batches=16):
+def worker_time(samples, collate, batches=10):
     """Return a worker's median CPU time from one batch to the next, which includes sending it."""
     indices = [range(len(samples))] * batches
     loader = DataLoader(

@@ -85,11 +85,11 @@ class Blocks:
         shape[sorted(self.axes)] = mask.shape[1:]
         like = next(_leaves(self.blocks), torch.empty(0)).new_empty(0, dtype=self.dtype)
         batch = empty((len(self.blocks), *shape.tolist()), like)
-        parts: list[Any] = [batch, self.blocks, like.new_full((), fill)]
+        cells, blocks = batch, self.blocks
         # NumPy slices and copies faster, but has no gradients, no bfloat16 and no devices.
         with suppress(TypeError, RuntimeError):
-            parts = _as_arrays(parts)
-        _write(*parts, left=left)
+            cells, blocks = _as_arrays([cells, blocks])
+        _write(cells, blocks, fill, left)
         return batch
 
     def _mark(self, cells: Array, block: Block, axis: int, left: bool) -> None:
@@ -119,8 +119,8 @@ def _as_arrays(blocks: list[Any]) -> list[Any]:
     return [_as_arrays(each) if isinstance(each, list) else each.numpy() for each in blocks]
 
 
-def _write(cells: Any, block: Any, fill: Any, left: bool) -> None:
-    """Write `block` into `cells`, and `fill` around it. They are all tensors, or all arrays."""
+def _write(cells: Any, block: Any, fill: float, left: bool) -> None:
+    """Write `block` into `cells`, and `fill` around it. Both are tensors, or both are arrays."""
     sizes = (len(block),) if isinstance(block, list) else block.shape
     for axis, (size, width) in enumerate(zip(sizes, cells.shape, strict=False)):
         before = (slice(None),) * axis

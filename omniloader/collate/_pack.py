@@ -30,7 +30,7 @@ class Pack:
                 remedy += f", and give the sampler regime=NativeLength({multiple_of})"
             raise ValueError(f"the batch has {total} tokens, more than pad_to={pad_to}; {remedy}")
         self.tail = self.width - total
-        self.has_gaps = multiple_of > 1
+        self._rounds = multiple_of > 1
         segments = [size for size in (*sizes, self.tail) if size]
         self.longest = max(segments, default=0)
         self.segments = np.array(segments, np.int64)
@@ -58,7 +58,7 @@ class Pack:
     def row(self, rows: Rows, fill: float) -> Tensor:
         """Return the samples end to end as `[1, T]`, with `fill` as padding."""
         check_fill(rows.key, fill, rows.dtype)
-        parts = spaced(rows.split(), self.gaps.tolist(), fill) if self.has_gaps else rows.pieces
+        parts = spaced(rows.split(), self.gaps.tolist(), fill) if self._rounds else rows.pieces
         if self.tail:
             parts = [*parts, parts[0].new_full((self.tail, *parts[0].shape[1:]), fill)]
         return cat(parts).unsqueeze(0)

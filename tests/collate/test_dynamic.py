@@ -1,11 +1,13 @@
 import copy
 import pickle
+from math import inf
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.nn.utils.rnn import pad_sequence
 
 from omniloader import (
     DatasetSchema,
@@ -57,6 +59,23 @@ def test_unpadding_returns_the_samples(lengths, step, form, side, regime):
         assert row[mask].tolist() == value[:width].tolist()
         assert length == min(len(value), width)
         assert mask.tolist() == sorted(mask.tolist(), reverse=side == "right")
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("lengths", [(900, 901, 901), (5000, 905), (5000, 904)])
+def test_long_rows_equal_pad_sequence_with_any_fill_in_turn(lengths, side):
+    for dtype, fill in [(torch.int64, 0), (torch.int64, 7), (torch.int32, 7), (torch.half, -inf)]:
+        rows = [(torch.arange(n) % 5).to(dtype) for n in lengths]
+        collate = DynamicCollator(pad_values={"x": fill}, side=side)
+        for _ in range(2):  # writing to a batch must not change the next one's padding
+            padded = collate([{"x": row} for row in rows])["x"]
+            torch.testing.assert_close(padded, pad_sequence(rows, True, fill, side))
+            padded.fill_(9)
+
+
+def test_a_long_sample_with_another_number_of_axes_is_named():
+    with pytest.raises(ValueError, match=r"shape \(900, 2\) in sample 1"):
+        DynamicCollator()([{"x": torch.ones(900)}, {"x": torch.ones(900, 2)}])
 
 
 def test_masks_never_come_from_values():
