@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from functools import reduce
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -28,7 +27,7 @@ def columns_of(samples: Sequence[Mapping[Any, Any]]) -> dict[Any, list[Any]]:
         raise ValueError("cannot collate an empty batch")
     if set(map(type, samples)) == {dict} and len(set(map(len, samples))) == 1:
         try:
-            return {key: list(map(itemgetter(key), samples)) for key in samples[0]}
+            return {key: [sample[key] for sample in samples] for key in samples[0]}
         except KeyError:
             pass  # the samples have equally many keys, but not the same ones
     keys: dict[Any, Any] = {}

@@ -22,7 +22,8 @@ from omniloader.collate._memory import cat, empty_array
 from omniloader.collate.rules import Key
 
 _READY_BLANKS = 4096  # steps; keeping them takes about 1 MB for each fill and dtype
-_SMALL_ROW = 768  # elements; for longer samples, copying each is faster than one masked write
+# For samples with more steps or more elements, copying each is faster than one masked write.
+_SHORT_ROW, _SMALL_ROW = 768, 2048
 _NUMPY_DTYPES = (torch.int64, torch.int32, torch.bool, torch.float32, torch.float64, torch.uint16)
 
 
@@ -124,7 +125,7 @@ def _from_vectors(key: Key, values: list[Any], dtype: torch.dtype | None) -> Row
         lengths = list(map(Tensor.numel, values))
         if 0 in lengths:
             return None
-        if sum(lengths) <= _SMALL_ROW * len(lengths):
+        if sum(lengths) <= _SHORT_ROW * len(lengths):
             return Rows(key, [torch.cat(values)], lengths)
         return Rows(key, promoted(values), lengths) if set(map(Tensor.dim, values)) == {1} else None
     except (TypeError, RuntimeError):
@@ -143,5 +144,6 @@ def _one_by_one(key: Key, values: list[Any], dtype: torch.dtype | None) -> Rows:
         if not any(lengths) and dtype is None and not is_array(values[0]):
             like = like.long()
         tensors = [tensor if len(tensor) else like[:0] for tensor in tensors]
-    is_small = sum(map(Tensor.numel, tensors)) <= _SMALL_ROW * len(tensors)
+    is_short = sum(lengths) <= _SHORT_ROW * len(tensors)
+    is_small = is_short and sum(map(Tensor.numel, tensors)) <= _SMALL_ROW * len(tensors)
     return Rows(key, [torch.cat(tensors)] if is_small else promoted(tensors), lengths)

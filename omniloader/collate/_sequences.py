@@ -39,6 +39,7 @@ def pad_rules(level: Level, declared: list[Key] | None, named: Collection[Key]) 
         found = [key for key in free if key in declared]
     else:
         found = [key for key in free if _has_time_axis(key, columns)]
+    if declared is None and found != free:
         # A column of empty lists could hold strings in other batches. So pad it only if its key is
         # known to hold numbers, or if the sample has nothing else to pad.
         blank = [key for key in free if key not in found and is_blank(columns[key])]
