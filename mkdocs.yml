@@ -58,6 +58,7 @@ nav:
   - Frameworks:
       - frameworks/index.md
       - frameworks/lightning.md
+      - frameworks/fabric.md
       - frameworks/accelerate.md
       - frameworks/transformers.md
   - migrating.md

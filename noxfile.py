@@ -8,20 +8,39 @@ import nox
 nox.options.default_venv_backend = "venv"
 TORCH = "torch==2.13.0"  # the release that the figures and pinned orders were recorded with
 FRAMEWORKS = "accelerate,datasets,lightning,transformers"
+EXTRAS = nox.project.load_toml()["project"]["optional-dependencies"]
+
+
+def pytest(session, *args):
+    # The workers must collect the tests in one order, and each should keep to one core.
+    env = {"PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1"}
+    parallel = ("--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal")
+    session.run("pytest", *parallel, *args, *session.posargs, env=env)
 
 
 @nox.session
 def tests(session):
     """Everything but the frameworks. It downloads no model."""
     session.install(TORCH, "-e", ".[test]")
-    session.run("pytest", *session.posargs)
+    pytest(session)
 
 
 @nox.session
 def frameworks(session):
-    """Lightning, Accelerate, transformers and datasets. It downloads one small model."""
-    session.install(TORCH, "-e", f".[test,{FRAMEWORKS}]")
-    session.run("pytest", "tests/integrations", *session.posargs)
+    """The newest Lightning, Accelerate, transformers, TRL and datasets. It downloads one model."""
+    session.install(TORCH, "pytorch-lightning", "trl>=1.20", "-e", f".[test,{FRAMEWORKS}]")
+    pytest(session, "tests/integrations")
+
+
+@nox.session
+def oldest(session):
+    """The oldest frameworks that pyproject.toml allows. It downloads one small model."""
+    floors = {each.replace(">=", "==") for name in FRAMEWORKS.split(",") for each in EXTRAS[name]}
+    twin = next(f"pytorch-{each}" for each in floors if each.startswith("lightning"))
+    session.install(TORCH, *sorted(floors), twin, "-e", ".[test]")
+    # These need TRL, which needs newer releases.
+    newer = (f"--ignore=tests/integrations/test_{name}.py" for name in ("models", "trl"))
+    pytest(session, "tests/integrations", *newer)
 
 
 @nox.session
@@ -40,7 +59,7 @@ def types(session):
 
 @nox.session
 def docs(session):
-    session.install(*nox.project.load_toml()["project"]["optional-dependencies"]["docs"])
+    session.install(*EXTRAS["docs"])
     session.run("mkdocs", "build", "--strict")
 
 

@@ -1,4 +1,6 @@
-"""Train and evaluate under Accelerate, on token budgets, resuming from a folder if it exists.
+"""Train on a stream under Accelerate, and evaluate on a dataset, both on token budgets.
+
+It resumes from the folder if that exists, on any number of processes.
 
 ACCELERATE_USE_CPU=1 torchrun --standalone --nproc-per-node 2 examples/with_accelerate.py run/
 """
@@ -11,14 +13,26 @@ from accelerate import Accelerator
 from torch import nn
 from torch.utils.data import DataLoader
 
-from omniloader import SequenceDataset, ShuffledSampler, TokenBudgetBatchSampler, pad_collate
+from omniloader import (
+    Budget,
+    SequenceDataset,
+    Shards,
+    StreamLoader,
+    TokenBudgetBatchSampler,
+    pad_collate,
+)
 from omniloader.integrations.accelerate import AccelerateLoader
 
 
-def budgeted(texts, labels):
-    dataset = SequenceDataset(texts, labels)
-    sampler = TokenBudgetBatchSampler(ShuffledSampler(len(dataset)), dataset.lengths, 512)
-    return DataLoader(dataset, batch_sampler=sampler, collate_fn=pad_collate)
+def read(shard):
+    """Stand in for reading a file. Class 0 uses tokens 1 to 11, and class 1 tokens 9 to 19."""
+    generator = torch.Generator().manual_seed(shard)
+    for i, length in enumerate(torch.randint(3, 60, (100,), generator=generator).tolist()):
+        yield torch.randint(1, 12, (length,), generator=generator) + 8 * (i % 2), i % 2
+
+
+def length_of(sample):
+    return len(sample[0])
 
 
 def main():
@@ -27,14 +41,16 @@ def main():
     checkpoint = parser.parse_args().checkpoint
     accelerator = Accelerator()
     torch.manual_seed(0)
-    # Class 0 uses tokens 1 to 11, and class 1 tokens 9 to 19.
-    labels = torch.randint(2, (500,))
-    texts = [torch.randint(1, 12, (int(torch.randint(3, 60, ())),)) + 8 * label for label in labels]
-
     model = nn.EmbeddingBag(20, 2, padding_idx=0)
     model, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters(), lr=0.1))
-    training = AccelerateLoader(budgeted(texts[:400], labels[:400]), accelerator)
-    held_out = AccelerateLoader(budgeted(texts[400:], labels[400:]), accelerator)
+
+    stream = StreamLoader(Shards(range(4), read), Budget(512), length_of, collate_fn=pad_collate)
+    training = AccelerateLoader(stream, accelerator)
+    texts, labels = zip(*read(4), strict=True)
+    dataset = SequenceDataset(texts, labels)
+    sampler = TokenBudgetBatchSampler(range(len(dataset)), dataset.lengths, 512)
+    loader = DataLoader(dataset, batch_sampler=sampler, collate_fn=pad_collate)
+    held_out = AccelerateLoader(loader, accelerator)
     if checkpoint.exists():
         accelerator.load_state(checkpoint)
 
@@ -43,12 +59,12 @@ def main():
             accelerator.backward(nn.functional.cross_entropy(model(tokens), targets))
             optimizer.step()
             optimizer.zero_grad()
-        accelerator.save_state(checkpoint)  # inside the loop above works as well
+        accelerator.save_state(checkpoint)  # on every process; inside the loop above works as well
         accelerator.print(f"trained epoch {epoch}")
 
     with torch.no_grad():
         outputs = [model(tokens).argmax(dim=1).tolist() for tokens, *_ in held_out]
-    hits = torch.tensor(held_out.batch_sampler.restore_order(outputs)) == labels[400:]
+    hits = torch.tensor(held_out.batch_sampler.restore_order(outputs)) == torch.tensor(labels)
     accelerator.print(f"accuracy on {len(hits)} samples: {hits.float().mean():.0%}")
     accelerator.end_training()
 

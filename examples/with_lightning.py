@@ -1,4 +1,4 @@
-"""Train and predict in Lightning, on bucketed batches.
+"""Train and predict in Lightning, on token budgets, whose number of batches varies by epoch.
 
 python examples/with_lightning.py --devices 2
 """
@@ -8,8 +8,9 @@ import argparse
 import lightning
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
-from omniloader import make_loader
+from omniloader import SequenceDataset, ShuffledSampler, TokenBudgetBatchSampler, pad_collate
 from omniloader.integrations.lightning import LightningLoader
 
 
@@ -26,7 +27,17 @@ class Classifier(lightning.LightningModule):
         return nn.functional.cross_entropy(self(batch), batch[-1])
 
     def configure_optimizers(self):
-        return torch.optim.Adam(self.parameters(), lr=0.1)
+        optimizer = torch.optim.Adam(self.parameters())
+        steps = self.trainer.estimated_stepping_batches
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.3, total_steps=steps)
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+
+def budgeted(texts, labels):
+    dataset = SequenceDataset(texts, labels)
+    order = ShuffledSampler(len(dataset))
+    sampler = TokenBudgetBatchSampler(order, dataset.lengths, 512, pool_size=100)
+    return DataLoader(dataset, batch_sampler=sampler, collate_fn=pad_collate)
 
 
 def main():
@@ -42,9 +53,9 @@ def main():
     trainer = lightning.Trainer(
         accelerator="cpu", devices=devices, max_epochs=3, logger=False, enable_checkpointing=False
     )
-    trainer.fit(model, LightningLoader(make_loader(texts[:400], labels[:400], 16), trainer))
+    trainer.fit(model, LightningLoader(budgeted(texts[:400], labels[:400]), trainer))
 
-    held_out = LightningLoader(make_loader(texts[400:], labels[400:], 16), trainer)
+    held_out = LightningLoader(budgeted(texts[400:], labels[400:]), trainer)
     outputs = trainer.predict(model, held_out)
     logits = held_out.batch_sampler.restore_order(outputs)
     hits = torch.stack(logits).argmax(dim=1) == labels[400:]

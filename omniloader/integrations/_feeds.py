@@ -25,6 +25,7 @@ class SamplerFeed:
 
     Attributes:
         replan: Whether a state that was saved under other batching settings is accepted.
+        latest: The latest pass, until another epoch or a state replaces it.
     """
 
     endless = False
@@ -32,10 +33,11 @@ class SamplerFeed:
     def __init__(
         self, loader: DataLoader[Any], batch_sampler: Any, ranks: Ranks, replan: bool = False
     ) -> None:
-        self.batch_sampler, self.replan = sharded(batch_sampler, *ranks), replan
+        self.batch_sampler = sharded(batch_sampler, ranks.num_replicas, ranks.rank)
+        self.replan = replan
         ranks.check_agrees("batch sampler", self.batch_sampler.num_replicas)
         self.loader = with_batch_sampler(loader, self.batch_sampler)
-        self._pass: Pass | None = None  # the latest, until an epoch or a state replaces it
+        self.latest: Pass | None = None
         self._dataset_epoch: int | None = None
 
     @property
@@ -45,8 +47,8 @@ class SamplerFeed:
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass. A state that was loaded from that epoch still applies."""
         self.batch_sampler.set_epoch(epoch)
-        if self._pass is not self.batch_sampler.runner.running:
-            self._pass = None
+        if self.latest is not self.batch_sampler.runner.running:
+            self.latest = None
 
     def tell_dataset(self, epoch: int) -> None:
         """Call the dataset's `set_epoch`, if it has one."""
@@ -77,29 +79,36 @@ class SamplerFeed:
     def __iter__(self) -> Iterator[Any]:
         this, passes = None, self.batch_sampler.runner.passes
         for batch in self.loader:
-            self._pass = this = this or passes.last
+            self.latest = this = this or passes.last
             yield batch
-        self._pass = this or passes.last
+        self.latest = this or passes.last
 
     def rewind(self, consumed: int = 0) -> None:
         """Make the next pass begin after the first `consumed` batches of the latest one."""
-        if self._pass:
+        if self.latest and (consumed or self.latest.start):
             self.load_state_dict(self.state_dict(consumed))
+        elif self.latest:  # unlike loading a state, this leaves older iterators alive
+            self.batch_sampler.set_epoch(self.latest.epoch)
+            self.latest = None
 
     def state_dict(self, consumed: int) -> dict[str, Any]:
         """Return the place after `consumed` batches of the latest pass, or the next one's start."""
         # The pass is asked directly: an evaluation over the same stream may have moved its epoch.
         runner = self.batch_sampler.runner
-        cursor = self._pass.cursor_after(consumed) if self._pass else runner.coming_pass().cursor
+        cursor = self.latest.cursor_after(consumed) if self.latest else runner.coming_pass().cursor
         return saved_form(cursor, runner.share).to_dict()
 
     def load_state_dict(self, state: State) -> None:
         self.batch_sampler.load_state_dict(state, replan=self.replan)
-        self._pass = None
+        self.latest = None
 
 
 class StreamFeed:
-    """The batches that a `StreamLoader` gives to this rank. Its state holds every rank's."""
+    """The batches that a `StreamLoader` gives to this rank. Its state holds every rank's.
+
+    Attributes:
+        latest: The epoch of the latest pass, until another epoch or a state replaces it.
+    """
 
     def __init__(self, stream: StreamLoader, ranks: Ranks) -> None:
         given = stream.arguments
@@ -108,20 +117,21 @@ class StreamFeed:
         elif given["num_replicas"] is not None:
             ranks.check_agrees("StreamLoader", given["num_replicas"])
         elif ranks.num_replicas != max(group_size(), 1):
-            stream = stream.replace(**ranks._asdict(), group=ranks.group())
+            size, rank, group = ranks.num_replicas, ranks.rank, ranks.group()
+            stream = stream.replace(num_replicas=size, rank=rank, group=group)
         self.stream, self.endless = stream, stream.endless
         self._first = stream.state_dict() if stream.endless else None
-        self._passing: int | None = None  # the latest pass's epoch, until another is chosen
+        self.latest: int | None = None
 
     @property
     def epoch(self) -> int:
         epoch = self.stream.epoch  # the stream moves on by itself when a pass ends
-        return epoch - 1 if epoch - 1 == self._passing else epoch
+        return epoch - 1 if epoch - 1 == self.latest else epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass. A state that was loaded from that epoch still applies."""
-        if epoch != self._passing and not self.endless:
-            self._passing = None
+        if epoch != self.latest and not self.endless:
+            self.latest = None
         self.stream.set_epoch(epoch)
 
     def tell_dataset(self, epoch: int) -> None:
@@ -136,7 +146,7 @@ class StreamFeed:
         raise TypeError("a StreamLoader has no len(): it does not know its batches in advance")
 
     def __iter__(self) -> Iterator[Any]:
-        self._passing = self.stream.epoch
+        self.latest = self.stream.epoch
         yield from self.stream
 
     def restart(self) -> None:
@@ -146,12 +156,12 @@ class StreamFeed:
 
     def rewind(self, consumed: int = 0) -> None:
         """Make the next pass begin after the first `consumed` batches of the latest one."""
-        if self._passing is not None:
+        if self.latest is not None:
             self.load_state_dict(self.stream.state_dict(consumed))
 
     def state_dict(self, consumed: int) -> dict[str, Any]:
         """Return all ranks' places after `consumed` batches. Every process must call it."""
-        own = self.stream.state_dict(None if self._passing is None else consumed)
+        own = self.stream.state_dict(None if self.latest is None else consumed)
         # Keyed by rank, because processes that share a model have the same state.
         states = {each["rank"]: each for each in gather_from_ranks(own, own["num_replicas"])}
         finished = all(each["finished"] for each in states.values())
@@ -164,7 +174,7 @@ class StreamFeed:
 
     def load_state_dict(self, state: State) -> None:
         self.stream.load_state_dict(json.loads(state["ranks"]) if "ranks" in state else state)
-        self._passing = None
+        self.latest = None
 
 
 Feed: TypeAlias = SamplerFeed | StreamFeed

@@ -11,21 +11,24 @@ from typing import Any
 
 from omniloader.integrations._feeds import State
 
+_KEPT = "_omniloader_states"
+
 
 class FitLoop:
     """A view of `trainer.fit_loop`."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._loop = trainer, trainer.fit_loop
-        self._epochs, self._batches = (
-            self._loop.epoch_progress,
-            self._loop.epoch_loop.batch_progress,
-        )
+        self._epochs = self._loop.epoch_progress
+        self._batches = self._loop.epoch_loop.batch_progress
 
     @property
     def loaders(self) -> list[Any]:
-        combined = self._loop._combined_loader
-        return combined.flattened if combined is not None else []
+        return _loaders_of(self._loop)
+
+    @property
+    def val_loaders(self) -> list[Any]:
+        return _loaders_of(self._loop.epoch_loop.val_loop)
 
     @property
     def fetcher(self) -> object:
@@ -48,31 +51,38 @@ class FitLoop:
         return self._batches.current.processed
 
     @property
+    def is_at_last_batch(self) -> bool:
+        return self._batches.is_last_batch
+
+    @property
     def is_resuming(self) -> bool:
         return self._loop.is_resuming
 
-    @property
-    def states(self) -> list[tuple[Any, State]]:
-        """Each loader with its state in the checkpoint, until those have been loaded.
+    def keep_states(self) -> None:
+        """Keep the states that Lightning is loading. It may yet replace the loaders."""
+        if states := self._loop._combined_loader_states_to_load:
+            vars(self._loop)[_KEPT] = states
+
+    def take_states(self) -> list[tuple[Any, State]]:
+        """Return each loader with its state in the checkpoint, and leave the loading to the caller.
 
         Lightning never loads them after `estimated_stepping_batches`, or at an epoch's end.
         """
-        states = self._loop._combined_loader_states_to_load
+        self.keep_states()
+        states, self._loop._combined_loader_states_to_load = vars(self._loop).pop(_KEPT, []), []
         stateful = [each for each in self.loaders if hasattr(each, "load_state_dict")]
         return list(zip(stateful, states, strict=True)) if len(states) == len(stateful) else []
 
-    def drop_states(self) -> None:
-        self._loop._combined_loader_states_to_load = []
-
-    def has_more_of(self, state: State) -> int | None:
-        """Return the epoch that a checkpoint left open, if any. `state` is a loader's."""
+    def open_epoch(self, state: State | None) -> int | None:
+        """Return the epoch that a checkpoint left unfinished, if any. `state` is a loader's."""
         if self._epochs.current.started > self.epoch:
             return self.epoch
-        if state.get("finished", True) or self._batches.is_last_batch or not self.position:
+        if not state or not self.position or self.is_at_last_batch:
             return None
         if state["epoch"] == self.epoch > 0:  # some resumed runs fail to count an epoch as started
             return self.epoch
-        return self.epoch - 1  # max_steps or max_time stopped it, and Lightning counted it as done
+        # max_steps or max_time stopped it, and Lightning counted it as done.
+        return self.epoch - 1 if self.epoch and not state.get("finished", True) else None
 
     def resume_within(self, epoch: int) -> None:
         for count in (self._epochs.current, self._epochs.total):
@@ -114,3 +124,7 @@ class FitLoop:
         except (TypeError, NotImplementedError):
             return limit if isinstance(limit, int) else math.inf
         return min(length, limit if isinstance(limit, int) else max(1, int(length * limit)))
+
+
+def _loaders_of(loop: Any) -> list[Any]:
+    return [] if loop._combined_loader is None else loop._combined_loader.flattened

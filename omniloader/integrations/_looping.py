@@ -84,7 +84,8 @@ class LoopLoader(FeedAttributes):
         self._undo_peek()
         if feed.endless:
             feed.rewind(self._pass.taken)  # the framework may have read ahead
-        is_nested, this = self._pass.is_open, _Pass(self.epoch, is_open=True)
+        outer, this = (self._pass, feed.latest), _Pass(self.epoch, is_open=True)
+        is_nested = self._pass.is_open
         self._pass, self._served = this, None
         feed.set_epoch(this.epoch)
         feed.tell_dataset(this.epoch)
@@ -92,13 +93,12 @@ class LoopLoader(FeedAttributes):
             for batch in self._on_device(feed):
                 this.taken += 1
                 self._pass = this
-                if this.taken > 1 or is_nested:  # going back would end the outer pass
-                    yield batch
-                else:
-                    yield from _watched(batch, this)
+                yield from _watched(batch, this) if this.taken == 1 else [batch]
         finally:
             this.is_open = False
-            if self._pass is this:
+            if self._pass is this and this.is_peek and is_nested:
+                self._pass, feed.latest = outer
+            elif self._pass is this:
                 self._served = this.epoch
                 self._undo_peek()
 

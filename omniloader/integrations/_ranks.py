@@ -5,14 +5,15 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from omniloader._run.ranks import gather_from_ranks, group_size
+from omniloader._run.ranks import gather_from_ranks
 
 
 class Ranks(NamedTuple):
-    """The data-parallel ranks. Processes that share one model have the same `rank`."""
+    """The data-parallel ranks. Each is `peers` processes, which share one model and one batch."""
 
     num_replicas: int = 1
     rank: int = 0
+    peers: int = 1
 
     @classmethod
     def of_accelerator(cls, accelerator: Any) -> "Ranks":
@@ -21,17 +22,20 @@ class Ranks(NamedTuple):
         peers = config.tp_size * config.cp_size if config else 1
         if deepspeed:
             peers = deepspeed.get_value("tensor_parallel.autotp_size") or peers
-        return cls(accelerator.num_processes // peers, accelerator.process_index // peers)
+        return cls(accelerator.num_processes // peers, accelerator.process_index // peers, peers)
 
     @classmethod
     def of_strategy(cls, strategy: Any) -> "Ranks":
         """Return the ranks of the strategy of a Lightning `Trainer` or a `Fabric`."""
         place = getattr(strategy, "distributed_sampler_kwargs", None)
-        return cls(place["num_replicas"], place["rank"]) if place else cls()
+        if not place:
+            return cls()
+        size = place["num_replicas"]
+        return cls(size, place["rank"], max(1, strategy.world_size // size))
 
     def check_agrees(self, name: str, num_replicas: int) -> None:
         """Refuse a user's own sharding that would split up the processes of one model."""
-        if self.num_replicas < min(num_replicas, group_size()):
+        if self.peers > 1 and num_replicas > self.num_replicas:
             raise ValueError(
                 f"the {name} is sharded among {num_replicas} ranks, but the framework has only "
                 f"{self.num_replicas} data-parallel ranks, so processes that share a model would "
@@ -43,7 +47,7 @@ class Ranks(NamedTuple):
 
         Every process must call it.
         """
-        return _group(self, dist.group.WORLD) if 1 < self.num_replicas < group_size() else None
+        return _group(self, dist.group.WORLD) if min(self.num_replicas, self.peers) > 1 else None
 
 
 @cache

@@ -1,9 +1,10 @@
-"""One task and one set of checks for all three frameworks.
+"""One task and one set of checks for all the frameworks.
 
 Each test file has `scenarios(folder)`, which runs on one process in pytest, and on two when
 torchrun starts the file. So only one pair of processes has to import the framework.
 """
 
+import json
 import multiprocessing
 from itertools import product
 from pathlib import Path
@@ -13,11 +14,15 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, RandomSampler
 
 from omniloader import (
+    Budget,
     DistributedBatchSampler,
     DynamicCollator,
     LengthBucketBatchSampler,
+    Mix,
     PackingBatchSampler,
+    Shards,
     ShuffledSampler,
+    StreamLoader,
     TokenBudgetBatchSampler,
 )
 from tests.helpers import at_epoch, flat, some_lengths
@@ -41,6 +46,49 @@ def varying(**options):
 def loader_of(batch_sampler, workers=0):
     collate = DynamicCollator(masks=False)
     return DataLoader(DATASET, batch_sampler=batch_sampler, collate_fn=collate, num_workers=workers)
+
+
+def read_rows(rows):
+    return (DATASET[index] for index in rows)
+
+
+def stream_of(endless=False, **options):
+    """`DATASET` in shards of unequal size, so that ranks run dry apart."""
+    source = Shards([range(15), range(15, 19), range(19, SIZE)], read_rows)
+    options = {"window": 8, "collate_fn": DynamicCollator(masks=False)} | options
+    return StreamLoader(Mix([source], [1]) if endless else source, Budget(50), "tokens", **options)
+
+
+LOADERS = {
+    "varying": lambda: loader_of(varying()),
+    "grid": lambda: loader_of(DistributedBatchSampler(varying(), grid_size=2)),
+    "stream": stream_of,
+}
+
+
+class EpochDataset:
+    """Each sample's label is the epoch that the dataset was last told."""
+
+    epoch = -1
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __len__(self):
+        return SIZE
+
+    def __getitem__(self, index):
+        return DATASET[index] | {"labels": self.epoch}
+
+
+def epoch_loader(workers=0):
+    return DataLoader(
+        EpochDataset(),
+        batch_sampler=SAMPLERS["bucket"](),
+        collate_fn=DynamicCollator(masks=False),
+        num_workers=workers,
+        persistent_workers=workers > 0,
+    )
 
 
 def start_workers_from_a_server(test_module):
@@ -69,3 +117,36 @@ def check_run(seen, build, epochs):
         assert len(set(map(len, by_rank))) == 1
     assert planned[0][0] != planned[0][1]
     return [len(epoch) for epoch in planned[0]]
+
+
+def check_whole(seen, epochs):
+    """`seen` is an epoch and a batch for each step of this rank. Each epoch must be complete."""
+    shares = from_all_ranks(seen)
+    assert all([step[0] for step in share] == [step[0] for step in seen] for share in shares)
+    check_complete(flat(shares), epochs)
+
+
+def check_complete(steps, epochs):
+    served = [(epoch, index) for epoch, batch in steps for index in batch]
+    assert sorted(served) == list(product(range(epochs), range(SIZE)))
+
+
+def save_steps(seen, path):
+    """Record what all ranks trained on, for a run on other ranks to compare with."""
+    shares = from_all_ranks(seen)
+    if not dist.is_initialized() or not dist.get_rank():
+        path.write_text(json.dumps(shares))
+
+
+def step_of_epoch_1(path):
+    """Return the number of batches after which the run at `path` was 2 batches into epoch 1."""
+    return sum(epoch == 0 for epoch, _ in json.loads(path.read_text())[0]) + 2
+
+
+def check_continues(path, count, seen, epochs):
+    """With the first `count` steps of the run at `path`, `seen` must complete every epoch."""
+    shares = from_all_ranks(seen)
+    assert len(set(map(len, shares))) == 1
+    before = [share[:count] for share in json.loads(path.read_text())]
+    assert len(before) != len(shares)
+    check_complete(flat(before + shares), epochs)

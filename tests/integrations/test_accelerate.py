@@ -1,9 +1,10 @@
+import json
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-from accelerate import Accelerator, skip_first_batches
+from accelerate import Accelerator, DataLoaderConfiguration, skip_first_batches
 from torch.utils.data import DataLoader, DistributedSampler
 
 from omniloader import (
@@ -14,68 +15,54 @@ from omniloader import (
 )
 from omniloader.integrations.accelerate import AccelerateLoader
 from tests.helpers import ROOT, flat, python, run_page
+from tests.integrations import loops
 from tests.integrations.common import (
     LENGTHS,
+    LOADERS,
     SAMPLERS,
-    SETUPS,
     SIZE,
-    check_run,
     from_all_ranks,
     loader_of,
     start_workers_from_a_server,
-    varying,
+    stream_of,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-def train(build, workers, save=None, load=None):
-    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=100)
-    model = accelerator.prepare(torch.nn.Linear(1, 1))
-    loader = accelerator.prepare(AccelerateLoader(loader_of(build(), workers), accelerator))
-    if load:
-        accelerator.load_state(load)
-    seen = []
-    for _ in range(loader.epoch, 4):
-        synced = []
-        for batch in loader:
+class Run:
+    def __init__(self):
+        self.accelerator = Accelerator(cpu=True)
+        self.save, self.load = self.accelerator.save_state, self.accelerator.load_state
+
+    def wrap(self, loader, **options):
+        return self.accelerator.prepare(AccelerateLoader(loader, self.accelerator, **options))
+
+
+def accumulation_ends_with_the_epoch():
+    for make in (LOADERS["varying"], stream_of):
+        accelerator = Accelerator(cpu=True, gradient_accumulation_steps=100)
+        model, synced = accelerator.prepare(torch.nn.Linear(1, 1)), []
+        for batch in AccelerateLoader(make(), accelerator):
             with accelerator.accumulate(model):
                 accelerator.backward(model(batch["tokens"][..., None]).sum())
                 synced.append(accelerator.sync_gradients)
-            seen.append(batch["labels"].tolist())
-            if save:
-                accelerator.save_state(save / f"{len(seen)}-batch")
-        assert synced.index(True) == len(synced) - 1  # accumulation ends with the epoch
-        if save:
-            accelerator.save_state(save / f"{len(seen)}-epoch")
-    accelerator.wait_for_everyone()
-    return seen
+        assert synced.index(True) == len(synced) - 1 > 0
 
 
-def scenarios(folder):
-    for i, (build, workers) in enumerate([*SETUPS, (varying, 2)]):
-        unbroken = train(build, workers, save=folder / str(i))
-        counts = check_run(unbroken, build, 4)
-        for name in (
-            "1-batch",
-            f"{counts[0]}-batch",
-            f"{counts[0]}-epoch",
-            f"{counts[0] + 1}-batch",
-        ):
-            resumed = train(build, workers, load=folder / str(i) / name)
-            assert resumed == unbroken[int(name.split("-")[0]) :], name
-        loader = AccelerateLoader(loader_of(build(), workers), Accelerator(cpu=True))
-        outputs = [batch["labels"].tolist() for batch in loader]
-        assert loader.batch_sampler.restore_order(outputs) == list(range(SIZE))
-    assert len(set(counts)) > 1
-
-
-def test_one_process(tmp_path):
-    scenarios(tmp_path)
-
-
-def test_two_processes(tmp_path):
+def test_one_process_then_two_then_one(tmp_path):
+    loops.check_all(Run, tmp_path / "one")
+    accumulation_ends_with_the_epoch()
     assert python(__file__, tmp_path, ranks=2).stdout.count("rank passed") == 2
+    loops.check_other_ranks(Run, tmp_path / "two")
+
+
+def test_a_checkpoint_of_the_first_release_resumes(tmp_path):
+    saved = json.loads((ROOT / "tests/fixtures/released_frameworks.json").read_text())["accelerate"]
+    Run().save(tmp_path)
+    torch.save(saved["state"], tmp_path / "custom_checkpoint_0.pkl")
+    seen = loops.train(Run(), loader_of(SAMPLERS["budget"]()), load=tmp_path)
+    assert [batch for epoch, batch in seen if epoch == 1] == saved["rest"]
 
 
 def test_a_restored_position_is_not_skipped_again():
@@ -89,6 +76,8 @@ def test_a_restored_position_is_not_skipped_again():
 def test_other_loaders_are_refused():
     with pytest.raises(TypeError, match="one of omniloader's"):
         AccelerateLoader(DataLoader(range(4)), Accelerator(cpu=True))
+    with pytest.raises(ValueError, match="replan=True has no effect"):
+        AccelerateLoader(stream_of(), Accelerator(cpu=True), replan=True)
 
 
 def bare_loaders_on_two_processes():
@@ -116,10 +105,29 @@ def bare_loaders_on_two_processes():
         list(resumed)
 
 
+def omni_samplers_on_two_processes(too_early):
+    def served(sampler, **options):
+        accelerator = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(**options))
+        batches = accelerator.prepare(DataLoader(range(24), 3, sampler=sampler))
+        return sorted(flat(from_all_ranks(flat(batch.tolist() for batch in batches))))
+
+    strategy = ProportionalStrategy([16, 8])
+    for options in ({}, {"dispatch_batches": True}):
+        for whole in (too_early, OmniSampler(strategy, num_replicas=1)):
+            assert served(whole, **options) == list(range(24))
+        with pytest.raises(RuntimeError, match="num_replicas=1"):
+            served(OmniSampler(strategy), **options)
+    with pytest.raises(RuntimeError, match="before the process group"):
+        list(too_early)
+    for stream in (too_early, OmniSampler(strategy)):
+        loader = Run().wrap(loader_of(LengthBucketBatchSampler(stream, LENGTHS, 3)))
+        assert sorted(flat(flat(from_all_ranks(loops.labels(loader))))) == list(range(24))
+
+
 def test_the_example_and_the_page(tmp_path, monkeypatch):
     first, again = (
-        python(ROOT / "examples/with_accelerate.py", tmp_path / "run", ranks=2).stdout
-        for _ in range(2)
+        python(ROOT / "examples/with_accelerate.py", tmp_path / "run", ranks=ranks).stdout
+        for ranks in (2, 0)
     )
     assert (first.count("trained epoch"), again.count("trained epoch")) == (3, 0)
     assert "accuracy on 100 samples: 100%" in first
@@ -130,6 +138,11 @@ def test_the_example_and_the_page(tmp_path, monkeypatch):
 
 if __name__ == "__main__":
     start_workers_from_a_server(__file__)
-    scenarios(Path(sys.argv[1]))
+    folder, built_first = Path(sys.argv[1]), OmniSampler(ProportionalStrategy([16, 8]))
+    Accelerator(cpu=True)
+    loops.check_all(Run, folder / "two")
+    loops.check_other_ranks(Run, folder / "one")
+    accumulation_ends_with_the_epoch()
+    omni_samplers_on_two_processes(built_first)
     bare_loaders_on_two_processes()
     print("rank passed")

@@ -1,170 +1,467 @@
+import json
+import logging
 import sys
+from collections import Counter
+from functools import partial
+from itertools import accumulate
 from pathlib import Path
+from typing import NamedTuple
 
 import lightning
 import pytest
+import pytorch_lightning
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.tuner import Tuner
+from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from omniloader import DistributedBatchSampler
+from omniloader import (
+    DistributedBatchSampler,
+    OmniSampler,
+    ProportionalStrategy,
+    ShuffledSampler,
+    TokenBudgetBatchSampler,
+)
 from omniloader.integrations.lightning import LightningLoader
 from tests.helpers import ROOT, at_epoch, flat, python, run_page
 from tests.integrations.common import (
+    DATASET,
+    LENGTHS,
+    LOADERS,
     SAMPLERS,
-    SETUPS,
     SIZE,
+    check_complete,
+    check_continues,
     check_run,
+    check_whole,
+    epoch_loader,
     from_all_ranks,
     loader_of,
+    save_steps,
     start_workers_from_a_server,
+    step_of_epoch_1,
+    stream_of,
     varying,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
+def short(max_tokens=70):
+    """A sampler with 7, 9 and 8 batches in its first epochs."""
+    return TokenBudgetBatchSampler(ShuffledSampler(SIZE), LENGTHS, max_tokens, pool_size=9)
+
+
+def budgeted(workers=0):
+    return loader_of(SAMPLERS["budget"](), workers)
+
+
+KINDS = {"sampler": lambda: loader_of(short()), "stream": stream_of}
+both_kinds = pytest.mark.parametrize("make", KINDS.values(), ids=KINDS)
+
+
+class Step(NamedTuple):
+    epoch: int
+    batch: list[int]
+    batch_idx: int
+    global_step: int
+    rate: float
+
+
 class Recorder(lightning.LightningModule):
-    def __init__(self, build, workers=0, wrap=LightningLoader, fail_at=None):
+    def __init__(self, make, wrap=LightningLoader, estimates=False):
         super().__init__()
         self.weight = torch.nn.Parameter(torch.ones(1))
-        self.build, self.workers, self.wrap, self.fail_at = build, workers, wrap, fail_at
-        self.seen, self.validated = [], []
+        self.make, self.wrap, self.estimates = make, wrap, estimates
+        self.steps, self.validated, self.validated_at = [], [], []
+
+    @property
+    def seen(self):
+        return [step[:2] for step in self.steps]
+
+    @property
+    def batches(self):
+        return [step.batch for step in self.steps]
 
     def train_dataloader(self):
-        return self.wrap(loader_of(self.build(), self.workers), self.trainer)
+        return self.wrap(self.make(), self.trainer)
 
-    def val_dataloader(self):
-        return self.wrap(loader_of(self.build()), self.trainer)
+    val_dataloader = train_dataloader
 
-    def training_step(self, batch):
-        if len(self.seen) == self.fail_at:
-            raise OSError("the disk is full")
-        self.seen.append(batch["labels"].tolist())
+    def training_step(self, batch, batch_idx):
+        rate, labels = self.optimizers().param_groups[0]["lr"], batch["labels"].tolist()
+        self.steps.append(Step(self.current_epoch, labels, batch_idx, self.global_step, rate))
         return self.weight * batch["tokens"].sum()
 
     def on_validation_start(self):
         self.validated.append([])
+        self.validated_at.append(len(self.steps))
 
     def validation_step(self, batch):
-        self.validated[-1] += batch["labels"].tolist()
+        self.validated[-1].append(batch["labels"].tolist())
 
     def predict_step(self, batch):
-        return batch["labels"] * 10
+        return batch["labels"].tolist()
+
+    def test_step(self, batch):
+        self.validation_step(batch)
 
     def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=0.01)
+        if self.estimates:
+            assert self.trainer.estimated_stepping_batches
+        optimizer = torch.optim.SGD(self.parameters(), lr=0.01)
+        return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
+
+
+class Saver(lightning.Callback):
+    """Saves at each hook, in a file named for the number of batches trained on."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def save(self, trainer, model, hook):
+        if trainer.current_epoch < 2:
+            trainer.save_checkpoint(self.folder / f"{len(model.steps)}-{hook}")
+
+    def on_train_epoch_start(self, trainer, model):
+        self.save(trainer, model, "start")
+
+    def on_train_batch_end(self, trainer, model, *_):
+        self.save(trainer, model, "batch")
+
+    def on_validation_end(self, trainer, model):
+        self.save(trainer, model, "validation")
+
+    def on_train_epoch_end(self, trainer, model):
+        self.save(trainer, model, "epoch")
 
 
 def unwrapped(loader, trainer):
     return loader
 
 
-def trainer_of(devices, **options):
+def trainer_of(devices=1, **options):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    defaults = {
-        "max_epochs": 3,
-        "num_sanity_val_steps": 0,
-        "enable_checkpointing": "callbacks" in options,
-    }
+    defaults = {"max_epochs": 3, "num_sanity_val_steps": 0, "enable_checkpointing": False}
     return lightning.Trainer(accelerator="cpu", devices=devices, **quiet | defaults | options)
 
 
-def fit(model, devices, checkpoint=None, **options):
-    trainer_of(devices, **options).fit(model, ckpt_path=checkpoint)
+def fit(model, devices=1, load=None, save=None, **options):
+    trainer_of(devices, callbacks=save and [Saver(save)], **options).fit(model, ckpt_path=load)
+    if save:
+        save_steps(model.seen, save / "steps.json")
     return model
 
 
-def savers(folder):
-    common = {"dirpath": folder, "save_top_k": -1, "auto_insert_metric_name": False}
-    return [
-        ModelCheckpoint(filename="{step}-batch", every_n_train_steps=1, **common),
-        ModelCheckpoint(filename="{step}-epoch", save_on_train_epoch_end=True, **common),
-        ModelCheckpoint(
-            filename="{step}-validation", every_n_epochs=2, save_on_train_epoch_end=False, **common
-        ),
-    ]
-
-
-def check_resumes(folder, build, workers, devices, epochs=3, **options):
-    options["max_epochs"] = epochs
-    unbroken = fit(Recorder(build, workers), devices, callbacks=savers(folder), **options)
-    counts = check_run(unbroken.seen, build, epochs)
-    assert len(unbroken.validated) == epochs
-    for validated in unbroken.validated:
-        assert sorted(flat(from_all_ranks(validated))) == list(range(SIZE))
-    one, two = counts[0], counts[0] + counts[1]
-    for name in (
-        "1-batch",
-        f"{one}-batch",
-        f"{one}-epoch",
-        f"{one + 1}-batch",
-        f"{two}-validation",
-    ):
-        resumed = fit(Recorder(build, workers), devices, folder / f"{name}.ckpt", **options)
-        assert resumed.seen == unbroken.seen[int(name.split("-")[0]) :], name
-    return counts
+def check_resumes(folder, make, devices=1, estimates=False, **options):
+    """From around an epoch's end, batches, counters, rates and validations must all go on."""
+    unbroken = fit(Recorder(make, estimates=estimates), devices, save=folder, **options)
+    one = sum(step.epoch == 0 for step in unbroken.steps)
+    names = ["2-batch", f"{one}-batch", f"{one}-epoch", f"{one}-start", f"{one + 2}-batch"]
+    for name in (*names, f"{unbroken.validated_at[0]}-validation"):
+        resumed = fit(Recorder(make, estimates=estimates), devices, folder / name, **options)
+        count = int(name.split("-")[0])
+        assert resumed.steps == unbroken.steps[count:], name
+        assert resumed.validated_at == [at - count for at in unbroken.validated_at if at > count]
+    return unbroken
 
 
 def scenarios(folder, devices):
-    for i, (build, workers) in enumerate(SETUPS):
-        check_resumes(folder / str(i), build, workers, devices)
-        trainer = trainer_of(devices)
-        loader = LightningLoader(loader_of(build(), workers), trainer)
-        outputs = trainer.predict(Recorder(build), loader)
-        assert torch.stack(loader.batch_sampler.restore_order(outputs)).tolist() == list(
-            range(0, SIZE * 10, 10)
-        )
-    check_resumes(folder / "steps", SAMPLERS["budget"], 0, devices, max_steps=1000)
-
-    counts = check_resumes(
-        folder / "varying", varying, 2, devices, 5, reload_dataloaders_every_n_epochs=1
-    )
+    for name, make in (("varying", LOADERS["varying"]), ("stream", stream_of)):
+        model = check_resumes(folder / name, make, devices, estimates=True)
+        check_whole(model.seen, 3)
+        assert model.validated == model.validated[:1] * 3
+        assert sorted(flat(flat(from_all_ranks(model.validated[0])))) == list(range(SIZE))
+    counts = check_run(fit(Recorder(LOADERS["varying"]), devices).batches, varying, 3)
     assert len(set(counts)) > 1
-    check_resumes(folder / "unpinned", varying, 0, devices, 5)
-    check_resumes(folder / "pinned", lambda: varying(num_batches=20), 0, devices, 5)
+    fit(Recorder(LOADERS["grid"]), devices, save=folder / "grid")
+
+    def mix():
+        return stream_of(endless=True)
+
+    model = check_resumes(folder / "mix", mix, devices, limit_train_batches=5, limit_val_batches=2)
+    assert model.batches == [
+        batch["labels"].tolist() for _, batch in zip(range(15), mix(), strict=False)
+    ]
+
+    for build in SAMPLERS.values():
+        check_run(fit(Recorder(lambda b=build: loader_of(b())), devices).batches, build, 3)
+    resumed = fit(Recorder(lambda: loader_of(varying(), 2)), devices, folder / "varying/2-batch")
+    assert resumed.steps == fit(Recorder(LOADERS["varying"]), devices).steps[2:]
+
+    for make in KINDS.values():
+        one_loader_for_everything(make, devices)
 
 
-def test_one_process(tmp_path):
-    scenarios(tmp_path, 1)
+def one_loader_for_everything(make, devices):
+    model, trainer = (
+        Recorder(make),
+        trainer_of(devices, val_check_interval=2, num_sanity_val_steps=1),
+    )
+    loader = LightningLoader(make(), trainer)
+    model.train_dataloader = model.val_dataloader = lambda: loader
+    trainer.fit(model)
+    assert model.seen == fit(Recorder(make), devices).seen
+    model.on_validation_start()
+    trainer.test(model, loader, verbose=False)
+    outputs = trainer.predict(model, loader)
+    for batches in (*model.validated[1:], outputs):
+        assert sorted(flat(flat(from_all_ranks(batches)))) == list(range(SIZE))
+    if loader.batch_sampler:
+        assert loader.batch_sampler.restore_order(outputs) == list(range(SIZE))
 
 
-def test_two_processes(tmp_path):
+def check_other_ranks(folder, devices):
+    for name, make in LOADERS.items():
+        record = folder / name / "steps.json"
+        for count in (2, step_of_epoch_1(record)):
+            model = fit(
+                Recorder(make, estimates=count == 2), devices, record.with_name(f"{count}-batch")
+            )
+            check_continues(record, count, model.seen, 3)
+            ends = Counter(step.epoch for step in model.steps).values()
+            assert model.validated_at == list(accumulate(ends))
+
+
+def test_one_process_then_two_then_one(tmp_path):
+    scenarios(tmp_path / "one", 1)
     assert python(__file__, tmp_path, ranks=2).stdout.count("rank passed") == 2
+    check_other_ranks(tmp_path / "two", 1)
 
 
-def test_a_batch_in_flight_at_a_crash_is_served_again(tmp_path):
-    build, trainer = SAMPLERS["budget"], trainer_of(1)
+@both_kinds
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"max_steps": 1000},
+        {"accumulate_grad_batches": 2},
+        {"val_check_interval": 2},
+        {"reload_dataloaders_every_n_epochs": 1},
+        {"limit_train_batches": 4},
+        {"overfit_batches": 3},
+    ],
+    ids=str,
+)
+def test_a_resumed_run_is_the_unbroken_run(tmp_path, make, options):
+    check_resumes(tmp_path, make, **options)
+
+
+@both_kinds
+@pytest.mark.parametrize("reload", [0, 1])
+def test_an_epoch_that_max_steps_stopped_is_finished(tmp_path, make, reload):
+    options = {"reload_dataloaders_every_n_epochs": reload, "limit_val_batches": 0}
+    saver = ModelCheckpoint(tmp_path, "stopped")
+    trainer = trainer_of(max_steps=3, callbacks=[saver], enable_checkpointing=True, **options)
+    trainer.fit(Recorder(make))
+    for more in ({}, {"max_steps": 1000}):
+        resumed = fit(Recorder(make), 1, saver.best_model_path, **options | more)
+        assert resumed.steps == fit(Recorder(make)).steps[3:]
+    with pytest.warns(UserWarning, match="rest of the stopped epoch is left out"):
+        other = fit(Recorder(budgeted), 1, saver.best_model_path, **options)
+    assert other.seen == fit(Recorder(budgeted)).seen[6:]
+
+
+@both_kinds
+def test_a_batch_in_flight_at_a_crash_is_served_again(tmp_path, make):
+    class Failing(Recorder):
+        def on_before_backward(self, loss):
+            if len(self.steps) == 3:
+                raise OSError("the disk is full")
+
+    trainer = trainer_of()
     with pytest.raises(OSError, match="disk"):
-        trainer.fit(Recorder(build, fail_at=2))
-    trainer.save_checkpoint(tmp_path / "crash.ckpt")
-    assert fit(Recorder(build), 1, tmp_path / "crash.ckpt").seen == fit(Recorder(build), 1).seen[2:]
+        trainer.fit(Failing(make))
+    trainer.save_checkpoint(tmp_path / "crash")
+    assert fit(Recorder(make), 1, tmp_path / "crash").steps == fit(Recorder(make)).steps[2:]
+
+
+def test_a_checkpoint_of_the_first_release_resumes(tmp_path):
+    saved = json.loads((ROOT / "tests/fixtures/released_frameworks.json").read_text())["lightning"]
+    fit(Recorder(budgeted), save=tmp_path)
+    checkpoint = torch.load(tmp_path / "8-batch")
+    checkpoint["loops"]["fit_loop"] = saved["fit_loop"]
+    torch.save(checkpoint, tmp_path / "released")
+    assert fit(Recorder(budgeted), 1, tmp_path / "released", max_epochs=2).batches == saved["rest"]
+
+
+def test_another_budget_needs_replan(tmp_path):
+    def larger():
+        return loader_of(short(100))
+
+    before = fit(Recorder(KINDS["sampler"]), save=tmp_path).seen[:2]
+    with pytest.raises(ValueError, match="replan=True"):
+        fit(Recorder(larger), 1, tmp_path / "2-batch")
+    after = fit(Recorder(larger, partial(LightningLoader, replan=True)), 1, tmp_path / "2-batch")
+    check_complete(before + after.seen, 3)
+
+
+def test_a_stream_counts_on_after_an_epoch_end_checkpoint(tmp_path):
+    name = f"{fit(Recorder(stream_of), save=tmp_path).validated_at[0]}-epoch"
+    trainer = trainer_of(limit_val_batches=0)
+    trainer.fit(Recorder(stream_of), ckpt_path=tmp_path / name)
+    assert trainer.train_dataloader.stream.counts[0]["samples"] == 3 * SIZE
+
+
+def test_a_batch_sampler_kept_from_the_hook_follows_a_resume(tmp_path):
+    class Weighing(Recorder):
+        def train_dataloader(self):
+            loader = super().train_dataloader()
+            self.sampler = loader.batch_sampler
+            return loader
+
+        def on_train_batch_start(self, *_):
+            if not self.steps:
+                self.totals = self.sampler.step_totals(LENGTHS).tolist()
+
+    fit(Recorder(budgeted), save=tmp_path)
+    model = fit(Weighing(budgeted), 1, tmp_path / "8-batch", max_epochs=2)
+    assert model.totals == [LENGTHS[batch].sum() for batch in model.batches]
+
+
+def test_a_schedule_has_enough_steps_and_validation_follows_each_epochs_count():
+    class Cycling(Recorder):
+        def configure_optimizers(self):
+            optimizer = torch.optim.SGD(self.parameters(), lr=0.01)
+            steps = self.trainer.estimated_stepping_batches
+            cycle = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=steps)
+            return [optimizer], [{"scheduler": cycle, "interval": "step"}]
+
+    model = fit(Cycling(KINDS["sampler"]), val_check_interval=0.5)
+    assert check_run(model.batches, short, 3) == [7, 9, 8]
+    assert model.validated_at == [3, 6, 7 + 4, 7 + 8, 16 + 4, 16 + 8]
+
+
+@both_kinds
+def test_overfit_batches_are_the_same_in_every_epoch(make):
+    batches = fit(Recorder(make), overfit_batches=2).batches
+    assert batches == fit(Recorder(make)).batches[:2] * 3
+
+
+@both_kinds
+def test_peeks_and_the_sanity_check_change_nothing(tmp_path, make):
+    class Peeking(Recorder):
+        def on_train_batch_start(self, *_):
+            next(iter(self.trainer.train_dataloader))
+
+        on_train_start = on_train_epoch_start = on_train_batch_start
+
+    plain = fit(Recorder(make), save=tmp_path)
+    peeking = fit(Peeking(make), num_sanity_val_steps=2)
+    assert (peeking.steps, peeking.validated[1:]) == (plain.steps, plain.validated)
+    assert fit(Peeking(make), 1, tmp_path / "2-batch").steps == plain.steps[2:]
+
+
+@pytest.mark.parametrize("make", [*KINDS.values(), lambda: stream_of(endless=True)])
+def test_lr_find_uses_up_no_data(tmp_path, make):
+    options = {"max_steps": 12, "limit_val_batches": 0, "default_root_dir": tmp_path}
+    model, trainer = Recorder(make), trainer_of(**options)
+    loader = LightningLoader(make(), trainer)
+    model.train_dataloader = lambda: loader
+    Tuner(trainer).lr_find(model, num_training=4, update_attr=False, early_stop_threshold=None)
+    model.steps.clear()
+    trainer.fit(model)
+    assert model.seen == fit(Recorder(make), **options).seen
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_dataset_is_told_the_epoch(tmp_path, workers):
+    model = fit(Recorder(lambda: epoch_loader(workers)), save=tmp_path, limit_val_batches=0)
+    assert {(epoch, *set(batch)) for epoch, batch in model.seen} == {(0, 0), (1, 1), (2, 2)}
+    assert fit(Recorder(epoch_loader), 1, tmp_path / "7-batch").steps == model.steps[7:]
+
+
+def test_several_training_loaders_resume_together(tmp_path):
+    class Pair(Recorder):
+        def train_dataloader(self):
+            return [self.wrap(each, self.trainer) for each in (budgeted(), self.make())]
+
+        def training_step(self, batch, batch_idx):
+            both = {key: torch.cat([each[key].flatten() for each in batch]) for key in batch[0]}
+            return super().training_step(both, batch_idx)
+
+    unbroken = fit(Pair(KINDS["sampler"]), save=tmp_path)
+    assert list(Counter(step.epoch for step in unbroken.steps).values()) == [7, 9, 8]
+    for count in (2, 6, 9, 14):
+        resumed = fit(Pair(KINDS["sampler"]), 1, tmp_path / f"{count}-batch")
+        assert resumed.steps == unbroken.steps[count:]
+
+
+def test_a_loader_inside_an_iterable_of_the_users_is_whole_or_refused(tmp_path):
+    class Outer:
+        def __init__(self, loader, trainer):
+            self.inner = LightningLoader(loader, trainer)
+            self.state_dict, self.load_state_dict = (
+                self.inner.state_dict,
+                self.inner.load_state_dict,
+            )
+
+        def __len__(self):
+            return len(self.inner)
+
+        def __iter__(self):
+            yield from self.inner
+
+    model = fit(Recorder(budgeted, Outer), save=tmp_path)
+    check_run(model.batches, SAMPLERS["budget"], 3)
+    assert fit(Recorder(budgeted, Outer), 1, tmp_path / "8-batch").steps == model.steps[8:]
+    resumed = fit(Recorder(budgeted, Outer), 1, tmp_path / "6-epoch", max_steps=1000)
+    assert resumed.steps == model.steps[6:]
+    with pytest.raises(RuntimeError, match="num_batches="):
+        fit(Recorder(KINDS["sampler"], Outer))
+
+
+def test_what_would_lose_a_streams_place_is_refused():
+    with pytest.raises(RuntimeError, match="LightningLoader"):
+        fit(Recorder(stream_of, unwrapped))
+    with pytest.raises(ValueError, match="would start a Mix again"):
+        fit(Recorder(lambda: stream_of(endless=True)), reload_dataloaders_every_n_epochs=1)
+
+
+@both_kinds
+def test_the_pytorch_lightning_package_is_served_too(tmp_path, make):
+    class Model(pytorch_lightning.LightningModule):
+        def training_step(self, batch):
+            seen.append((self.current_epoch, batch["labels"].tolist()))
+            if len(seen) == 11:
+                self.trainer.should_stop = True
+
+        def configure_optimizers(self):
+            return torch.optim.SGD([torch.zeros(1)])
+
+    seen = []
+    for checkpoint in (None, tmp_path / "stopped"):
+        trainer = pytorch_lightning.Trainer(max_epochs=3, devices=1, barebones=True)
+        trainer.fit(Model(), LightningLoader(make(), trainer), ckpt_path=checkpoint)
+        trainer.save_checkpoint(tmp_path / "stopped")
+    assert seen == fit(Recorder(make)).seen
 
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_bare_loader_works_on_one_device_or_is_refused(tmp_path, workers):
-    build = SAMPLERS["budget"]
-    model = fit(Recorder(build, workers, unwrapped), 1, callbacks=savers(tmp_path))
-    assert model.seen == flat(at_epoch(build(), epoch) for epoch in range(3))
-    assert len(trainer_of(1).predict(model, loader_of(SAMPLERS["bucket"]()))) == 5
+    make = partial(budgeted, workers)
+    model = fit(Recorder(make, unwrapped), save=tmp_path, limit_val_batches=0)
+    assert model.batches == flat(at_epoch(SAMPLERS["budget"](), epoch) for epoch in range(3))
+    assert len(trainer_of().predict(model, loader_of(SAMPLERS["bucket"]()))) == 5
     with pytest.raises(RuntimeError, match="Lightning resumes at batch 2"):
-        fit(Recorder(build, workers, unwrapped), 1, tmp_path / "2-batch.ckpt")
-    assert fit(Recorder(build, 0, unwrapped), 1, tmp_path / "6-epoch.ckpt").seen == model.seen[6:]
+        fit(Recorder(make, unwrapped), 1, tmp_path / "2-batch")
+    with pytest.raises(RuntimeError, match="no state for this loader"):
+        fit(Recorder(make), 1, tmp_path / "2-batch")
+    assert fit(Recorder(budgeted, unwrapped), 1, tmp_path / "6-epoch").seen == model.seen[6:]
+    wrapped = fit(Recorder(budgeted), 1, tmp_path / "6-epoch")
+    assert wrapped.seen == fit(Recorder(budgeted)).seen[6:]
     with pytest.raises(RuntimeError, match="num_batches="):
-        fit(Recorder(varying, 0, unwrapped), 1, max_epochs=5)
+        fit(Recorder(KINDS["sampler"], unwrapped), limit_val_batches=0)
 
 
-def test_validation_with_a_varying_count_is_whole_or_refused():
+def test_bare_validation_with_a_varying_count_is_refused():
     class Validating(Recorder):
         def val_dataloader(self):
-            return self.wrap(loader_of(varying()), self.trainer)
+            return loader_of(varying())
 
-    model = fit(Validating(SAMPLERS["budget"]), 1, num_sanity_val_steps=2)
-    assert model.validated[1] == model.validated[2] == model.validated[3]
-    assert sorted(model.validated[1]) == list(range(SIZE))
-    check_run(model.seen, SAMPLERS["budget"], 3)
     with pytest.raises(RuntimeError, match="num_batches="):
-        fit(Validating(SAMPLERS["budget"], wrap=unwrapped), 1)
+        fit(Validating(budgeted))
 
 
 def test_a_bare_stateful_loader_resumes_mid_epoch(tmp_path):
@@ -173,28 +470,32 @@ def test_a_bare_stateful_loader_resumes_mid_epoch(tmp_path):
             loader.dataset, batch_sampler=loader.batch_sampler, collate_fn=loader.collate_fn
         )
 
-    build = SAMPLERS["budget"]
-    unbroken = fit(Recorder(build, wrap=stateful), 1, callbacks=savers(tmp_path))
-    assert (
-        fit(Recorder(build, wrap=stateful), 1, tmp_path / "8-batch.ckpt").seen == unbroken.seen[8:]
-    )
+    unbroken = fit(Recorder(budgeted, stateful), save=tmp_path)
+    assert fit(Recorder(budgeted, stateful), 1, tmp_path / "8-batch").seen == unbroken.seen[8:]
 
 
 def bare_loaders_on_two_devices():
     build = SAMPLERS["budget"]
 
     def sharded():
-        return DistributedBatchSampler(build())
+        return loader_of(DistributedBatchSampler(build()))
 
-    for each in (SAMPLERS["bucket"], build, sharded):
+    for make in (lambda: loader_of(SAMPLERS["bucket"]()), budgeted, sharded):
         with pytest.raises(TypeError, match="use_distributed_sampler=False"):
-            fit(Recorder(each, wrap=unwrapped), 2)
+            fit(Recorder(make, unwrapped), 2)
     with pytest.warns(UserWarning, match="nothing shares these batches"):
-        fit(Recorder(build, wrap=unwrapped), 2, use_distributed_sampler=False)
-    check_run(
-        fit(Recorder(sharded, wrap=unwrapped), 2, use_distributed_sampler=False).seen, build, 3
-    )
-    check_run(fit(Recorder(sharded), 2).seen, build, 3)
+        fit(Recorder(budgeted, unwrapped), 2, use_distributed_sampler=False)
+    check_run(fit(Recorder(sharded, unwrapped), 2, use_distributed_sampler=False).batches, build, 3)
+    check_run(fit(Recorder(sharded), 2).batches, build, 3)
+
+    def mixed(**ranks):
+        sampler = OmniSampler(ProportionalStrategy([16, 8]), **ranks)
+        return DataLoader(DATASET, 3, sampler=sampler, collate_fn=budgeted().collate_fn)
+
+    with pytest.raises(RuntimeError, match="num_replicas=1"):
+        fit(Recorder(mixed, unwrapped), 2)
+    model = fit(Recorder(partial(mixed, num_replicas=1), unwrapped), 2, max_epochs=1)
+    assert sorted(flat(flat(from_all_ranks(model.batches)))) == list(range(24))
 
 
 def test_the_example_and_the_page(tmp_path, monkeypatch):
@@ -208,6 +509,8 @@ def test_the_example_and_the_page(tmp_path, monkeypatch):
 
 if __name__ == "__main__":
     start_workers_from_a_server(__file__)
-    scenarios(Path(sys.argv[1]), 2)
+    logging.disable(logging.WARNING)
+    scenarios(Path(sys.argv[1]) / "two", 2)
+    check_other_ranks(Path(sys.argv[1]) / "one", 2)
     bare_loaders_on_two_devices()
     print("rank passed")

@@ -1,5 +1,7 @@
 """Ranks simulated in one process, and (when this file is run by torchrun) real ones."""
 
+from contextlib import nullcontext
+from functools import partial
 from itertools import permutations
 
 import numpy as np
@@ -11,11 +13,13 @@ from hypothesis import strategies as st
 from torch.utils.data import DistributedSampler, RandomSampler
 
 from omniloader import (
+    Buckets,
     DistributedBatchSampler,
     LengthBucketBatchSampler,
     OmniSampler,
     ProportionalStrategy,
     ShuffledSampler,
+    StreamLoader,
     TokenBudgetBatchSampler,
 )
 from tests.helpers import (
@@ -184,6 +188,32 @@ def test_a_missing_process_group_is_noticed(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(ValueError, match="WORLD_SIZE is 2"):
         DistributedBatchSampler(bucketed())
+
+
+@pytest.mark.parametrize(
+    ("variables", "is_one_of_several"),
+    [
+        ({"SLURM_NTASKS": "2", "SLURM_PROCID": "0"}, True),
+        ({"SLURM_STEP_NUM_TASKS": "2", "ENVIRONMENT": "BATCH"}, True),  # srun inside sbatch
+        ({"OMPI_COMM_WORLD_SIZE": "2"}, True),
+        ({"PMI_SIZE": "2"}, True),
+        ({"SLURM_NTASKS": "2"}, False),  # the shell of salloc
+        ({"SLURM_NTASKS": "2", "SLURM_PROCID": "0", "ENVIRONMENT": "BATCH"}, False),  # sbatch
+        ({"SLURM_NTASKS": "2", "SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "1"}, False),
+    ],
+)
+def test_several_tasks_are_not_taken_for_one_rank(monkeypatch, variables, is_one_of_several):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    for build in (
+        partial(DistributedBatchSampler, bucketed()),
+        partial(OmniSampler, ProportionalStrategy([4])),
+        partial(StreamLoader, ["a"], Buckets(1), len),
+    ):
+        assert list(build(num_replicas=1))
+        refusal = pytest.raises(ValueError, match="is 2, but there is no process group")
+        with refusal if is_one_of_several else nullcontext():
+            assert list(build())
 
 
 def test_two_real_ranks():
