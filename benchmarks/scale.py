@@ -44,22 +44,24 @@ def first_batch(make, state=None):
     return next(iter(sampler))
 
 
-def state_at_90_percent(sampler, ranks):
-    """Really run there. A rank's share of the samples stands for the share of the epoch."""
-    served = 0
+def state_after(sampler, samples):
+    """Run until all ranks have served about so many samples. This rank stands for the others."""
     for batch in sampler:
-        served += len(batch) * ranks
-        if served >= 0.9 * len(sampler.lengths):
+        samples -= len(batch) * getattr(sampler, "num_replicas", 1)
+        if samples <= 0:
             return sampler.state_dict()
 
 
 def starting(small, large):
     columns = "at 10M", "at the large size", "ratio", "resuming at 90%", "ratio", "peak memory"
     header(f"Time to the first batch, for {len(large):,} samples", "policy", "ranks", *columns)
+    # Buckets get there quickest. Each policy takes over from them, and runs three more windows.
+    far = state_after(build(large, "buckets of 32", 1024), 0.9 * len(large))
     for name in POLICIES:
         for ranks in (1, 1024):
             few, many = (partial(build, lengths, name, ranks) for lengths in (small, large))
-            state = state_at_90_percent(many(), ranks)
+            (sampler := many()).load_state_dict(far, replan=True)
+            state = state_after(sampler, 3 * WINDOW)
             runs = (partial(first_batch, *each) for each in ((few,), (many,), (many, state)))
             base, first, resume = best_times(*runs, rounds=3)
             batches = 3 * WINDOW // ranks // len(first_batch(many))
