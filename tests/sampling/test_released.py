@@ -154,6 +154,20 @@ def test_released_states_open_and_orders_hold(case, released):
     assert digest(list(sampler)) == saved["next"]
 
 
+def test_released_orders_hold_where_the_arithmetic_works_in_blocks():
+    floats, stream = (
+        np.random.RandomState(0).lognormal(2, 0.5, (20_000, 3)),
+        ol.ShuffledSampler(20_000),
+    )
+    samplers = (
+        ol.LengthBucketBatchSampler(stream, (floats * 9).astype(int), 8),
+        ol.TokenBudgetBatchSampler(stream, floats, (200, 200, 200)),
+        ol.PackingBatchSampler(stream, floats[:, 0], 200),
+    )
+    checksums = [crc32(repr(list(sampler)).encode()) for sampler in samplers]
+    assert checksums == [1403151043, 1643348924, 888705640]
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     lines = (json.dumps(record(case), separators=(",", ":")) + "\n" for case in CASES)
