@@ -9,7 +9,7 @@ import tempfile
 import time
 import warnings
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 
 import datasets
 import numpy as np
@@ -183,7 +183,7 @@ def against_datasets(name, whole, folder):
         return pack_dataset(rows().shuffle(seed=0, buffer_size=1000), capacity, strategy)
 
     def join(pack):
-        return {"input_ids": [token for piece in pack for token in piece["input_ids"]]}
+        return {"input_ids": list(chain.from_iterable(piece["input_ids"] for piece in pack))}
 
     def read(file):
         for some in pq.read_table(file).to_batches(1024):
@@ -223,6 +223,7 @@ def main():
     shares(sets)
     footprint(one_field(sets[name]))
     datasets.disable_progress_bars()
+    datasets.config.HF_HUB_OFFLINE = True  # else even loading local files sends a request
     columns = ("tokens a CPU second", "tokens lost", "lost by a resume", "repeated by a resume")
     header("Packing Parquet files, with a buffer of 1,000", "set", "packer", *columns)
     for each in sorted({name, "clippy_code"} & set(sets)):

@@ -20,7 +20,9 @@ def halved(row):
 
 
 @pytest.fixture(params=["files", "memory"])
-def dataset(request, tmp_path):
+def dataset(request, tmp_path, monkeypatch):
+    # Else even loading local files sends a request, to count the download.
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
     if request.param == "files":
         files = [str(tmp_path / f"{i}.parquet") for i in range(5)]
         for i, file in enumerate(files):
