@@ -170,6 +170,17 @@ def check_stream(loader: object) -> None:
         )
 
 
+def check_trainer(trainer: object) -> None:
+    """Warn of a `LightningLoader` that another trainer than its own is about to train on."""
+    fit_loop = _frame(_LIGHTNING, "setup_data").get("self")
+    if fit_loop and fit_loop.trainer is not trainer:
+        warnings.warn(
+            "this LightningLoader was made for another Trainer, so it will neither reshuffle nor "
+            "resume; make a new one for each Trainer, or return it from train_dataloader()",
+            stacklevel=3,
+        )
+
+
 def _dealer() -> Any:
     """Return the part of Accelerate that is dealing batches to several processes, if one is."""
     dealer: Any = _frame(_ACCELERATE, "_iter_with_no_split", "_iter_with_split").get("self")

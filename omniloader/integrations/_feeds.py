@@ -65,6 +65,12 @@ class SamplerFeed:
         return self.batch_sampler.runner.coming_pass().start
 
     @property
+    def left(self) -> int:
+        """The number of batches in the next pass."""
+        coming = self.batch_sampler.runner.coming_pass()
+        return coming.length - coming.start
+
+    @property
     def may_vary(self) -> bool:
         """Whether epochs of equally many samples can have different numbers of batches."""
         return not self.batch_sampler.runner.planner.has_known_count

@@ -78,6 +78,7 @@ class LightningLoader(FeedAttributes):
         return length if self._is_listed else len(feed.batch_sampler)
 
     def __iter__(self) -> Iterator[Any]:
+        guards.check_trainer(self._trainer)
         loop, fetcher = self._loop, guards.lightning_fetcher()
         if self._is_listed and fetcher is not None and fetcher is loop.fetcher:
             # While it sets up, Lightning makes an iterator without knowing where it will resume.
@@ -180,7 +181,7 @@ class LightningLoader(FeedAttributes):
         yield from self._training_pass()
 
     def _counted(self, feed: Feed, trains: bool) -> Iterator[Any]:
-        left = feed.length(feed.epoch) - feed.position if isinstance(feed, SamplerFeed) else None
+        left = feed.left if isinstance(feed, SamplerFeed) else None
         self._served[trains], batches = 0, iter(feed)
         for count, batch in enumerate(batches, 1):
             if count == left:

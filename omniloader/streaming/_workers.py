@@ -47,9 +47,7 @@ class Workers:
             raise ValueError(f"timeout must not be negative, got {self.timeout}")
         if num_workers:
             options |= {"multiprocessing_context": self.context, "timeout": self.timeout}
-        # With a generator of its own, DataLoader leaves torch's global one alone.
-        self._generator = torch.Generator()
-        options["generator"] = options.get("generator") or self._generator
+        self._generator = options.pop("generator", None)
         self._jobs, self._work = _Jobs(num_workers), _Work(where, load, collate_fn)
         self._loader = DataLoader(
             self._work,
@@ -63,8 +61,11 @@ class Workers:
 
     def start(self, next_job: Callable[[], Job | None], seed: int) -> None:
         self._jobs.next_job = next_job
-        self._generator.manual_seed(seed)
+        # With a generator of its own, DataLoader leaves torch's global one alone. It is not kept,
+        # because a loader that holds one cannot be sent to a spawned process.
+        self._loader.generator = self._generator or torch.Generator().manual_seed(seed)
         self._results = iter(self._loader)
+        self._loader.generator = None
 
     def get(self) -> Any:
         """Return the next batch, which `next_job` must have given or be able to give."""

@@ -1,5 +1,5 @@
 import pytest
-from datasets import Dataset, Features, LargeList, List, Value, concatenate_datasets
+from datasets import Dataset, Features, LargeList, Sequence, Value, concatenate_datasets
 
 from omniloader import LengthBucketBatchSampler, sequence_lengths
 from tests.helpers import some_lengths
@@ -36,7 +36,7 @@ def test_lengths_equal_a_row_loop_without_decoding_a_row(view):
 
 
 def test_fixed_size_lists_and_transforms():
-    fixed = Dataset.from_dict({"ids": [[1, 2]] * 3}, Features({"ids": List(Value("int8"), 2)}))
+    fixed = Dataset.from_dict({"ids": [[1, 2]] * 3}, Features({"ids": Sequence(Value("int8"), 2)}))
     assert sequence_lengths(fixed, "ids").tolist() == [2, 2, 2]
     doubled = fixed.with_transform(lambda rows: {"ids": [ids * 2 for ids in rows["ids"]]})
     assert sequence_lengths(doubled, "ids").tolist() == [4, 4, 4]

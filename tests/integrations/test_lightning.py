@@ -1,5 +1,6 @@
 import json
 import logging
+import pickle
 import sys
 from collections import Counter
 from functools import partial
@@ -44,13 +45,14 @@ from tests.integrations.common import (
     stream_of,
     varying,
 )
+from tests.integrations.loops import labels
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-def short(max_tokens=70):
-    """A sampler with 7, 9 and 8 batches in its first epochs."""
-    return TokenBudgetBatchSampler(ShuffledSampler(SIZE), LENGTHS, max_tokens, pool_size=9)
+def short(max_tokens=70, seed=0):
+    """A sampler with 7, 9 and 8 batches in its first epochs. With seed 2, it has 9 and then 8."""
+    return TokenBudgetBatchSampler(ShuffledSampler(SIZE, seed), LENGTHS, max_tokens, pool_size=9)
 
 
 def budgeted(workers=0):
@@ -190,7 +192,7 @@ def scenarios(folder, devices):
     resumed = fit(Recorder(lambda: loader_of(varying(), 2)), devices, folder / "varying/2-batch")
     assert resumed.steps == fit(Recorder(LOADERS["varying"]), devices).steps[2:]
 
-    for make in KINDS.values():
+    for make in (lambda: loader_of(short(seed=2)), stream_of):
         one_loader_for_everything(make, devices)
 
 
@@ -410,6 +412,18 @@ def test_a_loader_inside_an_iterable_of_the_users_is_whole_or_refused(tmp_path):
     assert resumed.steps == model.steps[6:]
     with pytest.raises(RuntimeError, match="num_batches="):
         fit(Recorder(KINDS["sampler"], Outer))
+
+
+@both_kinds
+def test_a_loader_can_be_sent_to_a_spawned_process(make):
+    sent = pickle.dumps(LightningLoader(make(), trainer_of()))
+    assert b"Generator" not in sent  # torch cannot rebuild one in the new process
+    assert sorted(flat(labels(pickle.loads(sent)))) == list(range(SIZE))
+
+
+def test_a_loader_made_for_another_trainer_is_noticed():
+    with pytest.warns(UserWarning, match="made for another Trainer"):
+        fit(Recorder(budgeted, lambda loader, _: LightningLoader(loader, trainer_of())))
 
 
 def test_what_would_lose_a_streams_place_is_refused():
