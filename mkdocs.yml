@@ -28,6 +28,7 @@ plugins:
 nav:
   - Start: index.md
   - Recipes:
+      - recipes/fine-tune.md
       - recipes/packing.md
       - recipes/pretrain.md
       - recipes/speech.md

@@ -3,6 +3,7 @@
 It downloads the model by name, and trains on the docstrings of Python's `os` module.
 
     python examples/with_trainer.py
+    torchrun --nproc-per-node 2 examples/with_trainer.py
 """
 
 import argparse
@@ -42,13 +43,13 @@ def main():
                 folder,
                 max_steps=args.steps,
                 save_strategy="no",
-                prediction_loss_only=True,
+                report_to="none",
                 dataloader_pin_memory=False,
             ),
             data_collator=PackedCollator(),
             train_dataset=data["train"],
             eval_dataset=data["test"],
-            train_batch_sampler=packs(data["train"]),
+            train_batch_sampler=packs,
             eval_batch_sampler=packs,
         )
         before = trainer.evaluate()["eval_loss"]

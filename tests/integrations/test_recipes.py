@@ -5,7 +5,8 @@ from tests.helpers import ROOT, run_page
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-PAGES = sorted(ROOT.glob("docs/recipes/*.md"))
+# The oldest frameworks cannot run TRL, so test_trl.py runs the page that needs it.
+PAGES = [page for page in sorted(ROOT.glob("docs/recipes/*.md")) if page.name != "fine-tune.md"]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,0 +1,1 @@
+"""The parts of `BatchSamplerTrainer`, one job in each module."""

@@ -1,0 +1,88 @@
+"""What TRL's trainers need. TRL is not imported: its classes are known by their module."""
+
+import copy
+import warnings
+from typing import Any
+
+import numpy as np
+
+from omniloader._core.limits import Limits
+from omniloader._core.planner import Planner
+from omniloader.data import sequence_lengths
+
+_BATCHING_METHODS = {"get_train_dataloader", "_get_train_sampler"}
+
+
+def trl_classes(kind: type) -> list[type]:
+    """Return the classes of TRL's that `kind` is or inherits from."""
+    return [each for each in kind.__mro__ if each.__module__.startswith("trl.")]
+
+
+def check_trainer(kind: type) -> None:
+    """Refuse a trainer whose loss depends on the way that it forms its own batches."""
+    for each in trl_classes(kind):
+        if vars(each).keys() & _BATCHING_METHODS:
+            raise TypeError(
+                f"{each.__name__} depends on which rows its own sampler puts side by side, so it "
+                "would train on the wrong groups with omniloader's batches; use it without "
+                "BatchSamplerTrainer"
+            )
+
+
+def reads_loss_masks(trainer: Any) -> bool:
+    """Say whether loss masks still apply. TRL has built its labels from those that it wants."""
+    options = getattr(trainer.args, "dataset_kwargs", None) or {}
+    return not trl_classes(type(trainer)) or bool(options.get("skip_prepare_dataset"))
+
+
+def check_lengths(trainer: Any, dataset: Any, planner: Planner) -> None:
+    """Refuse lengths that were measured before TRL tokenized or shuffled the dataset."""
+    matters = planner.limits.bound_lengths or getattr(trainer.args, "shuffle_dataset", False)
+    has_tokens = "input_ids" in (getattr(dataset, "column_names", None) or ())
+    if not (trl_classes(type(trainer)) and matters and has_tokens and planner.lengths.ndim == 1):
+        return
+    lengths = np.asarray(sequence_lengths(dataset, "input_ids"))
+    if len(lengths) != len(planner.lengths) or (lengths > planner.lengths).any():
+        message = (
+            "the batch sampler's lengths are not those of the dataset that TRL has prepared, "
+            "which it may have tokenized, filtered or shuffled; make train_batch_sampler a "
+            "function that builds the sampler from that dataset"
+        )
+        if planner.limits.bound_lengths:
+            raise ValueError(message)
+        warnings.warn(message, stacklevel=2)  # with no limit to exceed, they only add padding
+
+
+def fitted_collator(collator: Any, limits: Limits) -> Any:
+    """Return TRL's own collator, set up so that its batches stay within `limits`."""
+    if not (trl_classes(type(collator)) and hasattr(collator, "pad_to_multiple_of")):
+        return collator
+    collator = copy.copy(collator)
+    if limits.pricing.packed:
+        if not hasattr(collator, "padding_free"):
+            raise ValueError(
+                f"{type(collator).__name__} cannot pack, and padding would exceed the limit; "
+                "use TokenBudgetBatchSampler or Budget"
+            )
+        collator.padding_free = True
+    multiple = collator.pad_to_multiple_of
+    if multiple and limits.max_tokens is not None and not _has_room(limits, multiple):
+        collator.pad_to_multiple_of = None
+        remedy = "a max_tokens that it divides" if limits.pricing.packed else "a matching regime"
+        warnings.warn(
+            f"pad_to_multiple_of={multiple} is not applied, because batches would exceed "
+            f"max_tokens; set it to None, or give the sampler {remedy}",
+            stacklevel=2,
+        )
+    return collator
+
+
+def _has_room(limits: Limits, multiple: int) -> bool:
+    """Say whether the sampler has allowed for rounding a row up to `multiple`."""
+    most = np.asarray(limits.max_tokens)
+    if limits.pricing.packed:
+        return not np.any(most % multiple)
+    if isinstance(limits.regime, tuple) or most.size > 1:
+        return False
+    room = limits.room(np.arange(1, int(most.max()) + 1))
+    return not np.any(room[room <= most] % multiple)

@@ -1,0 +1,362 @@
+"""Which batches the Trainer trains on: epochs, streams, and resuming on any number of ranks.
+
+The checks in `ON_ANY_RANKS` run in pytest's process, and again on two when torchrun starts this
+file. Checkpoints pass between the two.
+"""
+
+import json
+import shutil
+from functools import partial
+from itertools import accumulate
+
+import pytest
+import torch
+from transformers import Trainer, TrainerCallback
+
+from omniloader import (
+    DistributedBatchSampler,
+    DynamicCollator,
+    LengthBucketBatchSampler,
+    ShuffledSampler,
+    StreamLoader,
+    TokenBudgetBatchSampler,
+)
+from omniloader.integrations.transformers import BatchSamplerTrainer
+from tests.helpers import ROOT, at_epoch, chunks, flat, python
+from tests.integrations.common import (
+    DATASET,
+    LENGTHS,
+    SAMPLERS,
+    SIZE,
+    EpochDataset,
+    check_run,
+    from_all_ranks,
+    loader_of,
+    stream_of,
+    varying,
+)
+from tests.integrations.trainers import (
+    PROCESS,
+    PROCESSES,
+    Recorder,
+    arguments,
+    assert_passed,
+    barrier,
+    recording,
+    run_as_rank,
+    samples_of,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+ALL = list(range(SIZE))
+SAVING = {"save_strategy": "steps", "save_steps": 1}
+WORKERS = {"dataloader_num_workers": 1}
+
+
+stream, mixed = partial(stream_of, collate_fn=None), partial(stream_of, endless=True)
+
+
+class Log(TrainerCallback):
+    """Notes how many batches the model had seen at each step, and at each epoch's end."""
+
+    def __init__(self):
+        self.steps, self.ends, self.epochs = [], [], []
+
+    def on_step_end(self, args, state, control, model, **kwargs):
+        self.steps.append(len(model.seen))
+        self.epochs.append(state.epoch)
+
+    def on_epoch_end(self, args, state, control, model, **kwargs):
+        self.ends.append(len(model.seen))
+
+
+def run(folder, batches, checkpoint=None, callbacks=(), replan=False, **options):
+    """Train on a sampler or a stream, and return the trainer with its `Log`."""
+    log, is_stream = Log(), isinstance(batches, StreamLoader)
+    data = (None, batches) if is_stream else (batches, DATASET)
+    trainer = recording(folder, *data, callbacks=[log, *callbacks], **options)
+    trainer.train(checkpoint and str(checkpoint), replan=replan)
+    barrier()
+    return trainer, log
+
+
+def check_resumes(folder, build, steps=None, **options):
+    """Resume in the first two epochs and around their ends, and compare with an unbroken run."""
+    whole, log = run(folder, build(), **SAVING, **options)
+    end = log.steps.index(log.ends[0]) + 1
+    for step in steps or (1, end, end + 1):
+        resumed, later = run(folder, build(), folder / f"checkpoint-{step}", **options)
+        assert resumed.model.seen == whole.model.seen[log.steps[step - 1] :]
+        assert resumed.model.draws == whole.model.draws[log.steps[step - 1] :]
+        assert later.epochs == log.epochs[step:]
+        assert resumed.state.global_step == whole.state.global_step
+    return whole, log
+
+
+def samplers_train_and_resume(folder):
+    for name, build in SAMPLERS.items():
+        options = WORKERS if name == "budget" else {}
+        check_run(check_resumes(folder / name, build, **options)[0].model.seen, build, 3)
+
+
+def a_varying_count_needs_no_num_batches(folder):
+    for accumulation in (1, 4):
+        options = {"gradient_accumulation_steps": accumulation, "num_train_epochs": 5}
+        trainer, log = check_resumes(folder / str(accumulation), varying, **options)
+        counts = check_run(trainer.model.seen, varying, 5)
+        assert len(set(counts)) > 1
+        assert log.ends == list(accumulate(counts))
+        steps = [len(step) for n in counts for step in chunks(range(n), accumulation)]
+        assert log.steps == list(accumulate(steps))
+        assert trainer.state.max_steps == len(steps)
+        assert (trainer.state.epoch, trainer.lr_scheduler.get_last_lr()[0]) == (5, 0)
+
+
+def every_epoch_is_evaluated_and_saved(folder):
+    sampler = varying()  # evaluation shares its stream, and must not disturb training
+    trainer = BatchSamplerTrainer(
+        Recorder(),
+        arguments(folder, num_train_epochs=4, eval_strategy="epoch", save_strategy="epoch"),
+        DynamicCollator(masks=False),
+        DATASET,
+        {"held_out": DATASET},
+        train_batch_sampler=sampler,
+        eval_batch_sampler=lambda dataset: sampler,
+    )
+    trainer.train()
+    barrier()
+    counts = check_run(trainer.model.seen, varying, 4)
+    logs = [(log["epoch"], log["eval_held_out_loss"]) for log in trainer.state.log_history[:-1]]
+    assert logs == [(epoch, pytest.approx((SIZE - 1) / 2)) for epoch in (1, 2, 3, 4)]
+    later, _ = run(folder, varying(), folder / f"checkpoint-{counts[0]}", num_train_epochs=4)
+    assert later.model.seen == trainer.model.seen[counts[0] :]
+
+
+def streams_train_and_resume(folder):
+    for accumulation, options in ((1, WORKERS), (3, {})):
+        options = options | {"gradient_accumulation_steps": accumulation}
+        steps = 36 // accumulation // PROCESSES
+        trainer, log = check_resumes(folder / str(accumulation), stream, max_steps=steps, **options)
+        first, second = (trainer.model.seen[a:b] for a, b in ((0, log.ends[0]), log.ends[:2]))
+        assert samples_of(first) == samples_of(second) == ALL
+        assert first != second
+    check_resumes(folder / "mix", mixed, steps=(1, 9), max_steps=14)
+
+
+class Peek(TrainerCallback):
+    def on_train_begin(self, args, state, control, train_dataloader, **kwargs):
+        assert len(next(iter(train_dataloader))["labels"])
+
+    on_epoch_begin = on_step_end = on_train_begin
+
+
+def peeks_move_nothing(folder):
+    for build in (varying, stream):
+        plain, _ = run(folder, build(), max_steps=16)
+        peeking = {"callbacks": [Peek()] if PROCESS == 0 else [], "max_steps": 16}
+        assert run(folder, build(), **peeking, **SAVING)[0].model.seen == plain.model.seen
+        resumed, _ = run(folder, build(), folder / "checkpoint-2", **peeking)
+        assert resumed.model.seen == plain.model.seen[2:]
+
+
+def another_sampler_is_refused_or_replanned(folder):
+    def smaller():
+        return TokenBudgetBatchSampler(ShuffledSampler(SIZE), LENGTHS, 25)
+
+    first, _ = run(folder, SAMPLERS["budget"](), num_train_epochs=1, **SAVING)
+    checkpoint = folder / "checkpoint-1"
+    with pytest.raises(ValueError, match=r"max_tokens was 72.*replan=True"):
+        run(folder, smaller(), checkpoint)
+    with pytest.raises(ValueError, match="no state of a stream"):
+        run(folder, stream(), checkpoint, max_steps=5)
+    later, _ = run(folder, smaller(), checkpoint, replan=True, num_train_epochs=1)
+    assert samples_of(first.model.seen[:1] + later.model.seen) == ALL
+    assert max(len(batch) * LENGTHS[batch].max() for batch in later.model.seen) <= 25
+    again, _ = run(folder, smaller(), checkpoint, ignore_data_skip=True, num_train_epochs=1)
+    assert samples_of(again.model.seen) == ALL
+
+
+def released_checkpoints_finish_their_epoch(folder):
+    """The fixture has what omniloader 0.1 saved, and the batches that it went on to train on."""
+    run(folder, varying(), max_steps=1, **SAVING)
+    for saved in json.loads((ROOT / "tests/fixtures/released_trainer.json").read_text()):
+        checkpoint, processes = folder / f"on-{len(saved['rest'])}", len(saved["rest"])
+        if PROCESS == 0:
+            shutil.copytree(folder / "checkpoint-1", checkpoint)
+            (checkpoint / "omniloader.json").unlink()
+            (checkpoint / "trainer_state.json").write_text(json.dumps(saved["trainer_state"]))
+            generators = sorted(checkpoint.glob("rng_state*"))
+            content = generators[0].read_bytes()
+            for file in generators:
+                file.unlink()
+            for name in saved["generator_files"]:
+                (checkpoint / name).write_bytes(content)
+        barrier()
+        options = {"gradient_accumulation_steps": 2, "num_train_epochs": 2}
+        trainer, _ = run(folder, released_sampler(), checkpoint, **options)
+        assert samples_of(trainer.model.seen) == sorted(flat(flat(saved["rest"])))
+        if processes == PROCESSES:
+            assert trainer.model.seen == saved["rest"][PROCESS]
+        if processes == PROCESSES == 2:  # where today's planner forms other steps
+            today = at_epoch(DistributedBatchSampler(released_sampler()), 1)
+            assert today[-len(trainer.model.seen) :] != trainer.model.seen
+        with pytest.raises(ValueError, match="one of them differs"):
+            run(folder, SAMPLERS["bucket"](), checkpoint, **options)
+
+
+def released_sampler():
+    return TokenBudgetBatchSampler(ShuffledSampler(SIZE), LENGTHS, 40)
+
+
+ON_ANY_RANKS = [
+    samplers_train_and_resume,
+    a_varying_count_needs_no_num_batches,
+    every_epoch_is_evaluated_and_saved,
+    streams_train_and_resume,
+    peeks_move_nothing,
+    another_sampler_is_refused_or_replanned,
+    released_checkpoints_finish_their_epoch,
+]
+
+
+@pytest.mark.parametrize("check", ON_ANY_RANKS)
+def test_one_process(check, tmp_path):
+    check(tmp_path)
+
+
+def take_turn(folder, turn):
+    """Go on from the last turn's checkpoint for two steps. The third turn ends the epoch."""
+    for name, build in (("sampler", varying), ("stream", stream)):
+        own = folder / name
+        checkpoint = own / f"checkpoint-{2 * turn}" if turn else None
+        steps = 2 * turn + 2 if turn < 2 else 45
+        trainer, log = run(own, build(), checkpoint, max_steps=steps, **SAVING)
+        seen = samples_of(trainer.model.seen[: log.ends[0]])
+        if turn == 2:
+            earlier = [json.loads((own / f"turn-{i}").read_text()) for i in range(2)]
+            assert sorted(flat([*earlier, seen])) == ALL
+            assert samples_of(trainer.model.seen[slice(*log.ends[:2])]) == ALL
+        elif PROCESS == 0:
+            (own / f"turn-{turn}").write_text(json.dumps(seen))
+
+
+def resumes_from_one_process(folder):
+    take_turn(folder, 1)
+
+
+def uneven_ranks_are_refused(folder):
+    batches = LengthBucketBatchSampler(range(SIZE), LENGTHS, 9)
+    for uneven in (DistributedBatchSampler(batches, tail="uneven"), stream(tail="uneven")):
+        with pytest.raises(ValueError, match="tail='uneven' would hang"):
+            run(folder, uneven, max_steps=3)
+
+
+def the_users_own_sharding_is_kept(folder):
+    def build():
+        return DistributedBatchSampler(varying(), grid_size=4)
+
+    seen = check_resumes(folder, build, gradient_accumulation_steps=2)[0].model.seen
+    assert seen == flat(at_epoch(build(), epoch) for epoch in range(3))
+    assert len(set(from_all_ranks(len(seen)))) == 1
+
+
+def bare_trainer(folder, batch_sampler, **options):
+    class Bare(Trainer):
+        def get_train_dataloader(self):
+            return self.accelerator.prepare(loader_of(batch_sampler))
+
+    return Bare(Recorder(), arguments(folder, **SAVING | options), train_dataset=DATASET)
+
+
+def bare_loaders_are_refused(folder):
+    with pytest.raises(RuntimeError, match="shard them twice"):
+        bare_trainer(folder, DistributedBatchSampler(SAMPLERS["budget"]())).train()
+    bare_trainer(folder, varying(num_batches=20)).train()
+    barrier()
+    with pytest.raises(RuntimeError, match="resuming epoch 1"):
+        bare_trainer(folder, varying(num_batches=20)).train(str(folder / "checkpoint-11"))
+
+
+ON_TWO = [
+    *ON_ANY_RANKS,
+    resumes_from_one_process,
+    uneven_ranks_are_refused,
+    the_users_own_sharding_is_kept,
+    bare_loaders_are_refused,
+]
+
+
+def test_two_processes(tmp_path):
+    take_turn(tmp_path / "resumes_from_one_process", 0)
+    assert_passed(python(__file__, tmp_path, ranks=2), ON_TWO, 2)
+    take_turn(tmp_path / "resumes_from_one_process", 2)
+
+
+def test_a_bare_loader_with_a_varying_count_is_refused(tmp_path):
+    with pytest.raises(RuntimeError, match="num_batches="):
+        bare_trainer(tmp_path, varying(), num_train_epochs=5).train()
+
+
+def test_a_fraction_of_an_epoch(tmp_path):
+    first, second = (len(at_epoch(varying(), epoch)) for epoch in range(2))
+    trainer, _ = check_resumes(tmp_path, varying, num_train_epochs=1.5)
+    assert trainer.state.global_step == first + -(-second // 2)
+
+
+def test_only_the_first_of_very_many_epochs_are_counted_ahead(tmp_path, monkeypatch):
+    monkeypatch.setattr("omniloader.integrations._trainer.schedule._COUNTED_EPOCHS", 2)
+    trainer, _ = run(tmp_path, varying(), num_train_epochs=8)
+    assert trainer.state.max_steps == sum(check_run(trainer.model.seen, varying, 8))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_dataset_is_told_the_epoch(tmp_path, workers):
+    options = {"dataloader_num_workers": workers, "dataloader_persistent_workers": bool(workers)}
+    trainer = recording(tmp_path, SAMPLERS["bucket"](), EpochDataset(), **SAVING, **options)
+    trainer.train()
+    assert flat(trainer.model.seen) == [0] * SIZE + [1] * SIZE + [2] * SIZE
+    resumed = recording(tmp_path, SAMPLERS["bucket"](), EpochDataset(), **options)
+    resumed.train(str(tmp_path / "checkpoint-7"))
+    assert resumed.model.seen == trainer.model.seen[7:]
+
+
+def test_running_out_of_memory_is_not_retried(tmp_path):
+    trainer = recording(tmp_path, varying(), auto_find_batch_size=True)
+    calls = []
+
+    def run_out(*args):
+        calls.append(args)
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    trainer.model.register_forward_pre_hook(run_out)
+    with pytest.warns(UserWarning, match="replan=True"), pytest.raises(torch.OutOfMemoryError):
+        trainer.train()
+    assert (len(calls), trainer.args.auto_find_batch_size) == (1, True)
+
+
+def test_the_latest_checkpoint_and_a_second_run(tmp_path):
+    trainer = recording(tmp_path, lambda dataset: varying(), max_steps=3, **SAVING)
+    trainer.train()
+    trainer.args.max_steps = 5
+    trainer.train(resume_from_checkpoint=True)
+    trainer.train()
+    planned = at_epoch(DistributedBatchSampler(varying()), 0)
+    assert trainer.model.seen == planned[:5] * 2
+
+
+def test_mistakes_are_refused(tmp_path):
+    with pytest.raises(ValueError, match="5 lengths, but the dataset has 27"):
+        recording(tmp_path, LengthBucketBatchSampler(range(5), LENGTHS[:5], 4)).train()
+    with pytest.raises(TypeError, match="must be one of omniloader's"):
+        recording(tmp_path, lambda dataset: [[0, 1]]).train()
+    with pytest.raises(ValueError, match="leave train_batch_sampler out"):
+        recording(tmp_path, varying(), stream(), max_steps=1).train()
+    with pytest.raises(ValueError, match="needs resume_from_checkpoint"):
+        recording(tmp_path, varying()).train(replan=True)
+    with pytest.raises(ValueError, match="max_steps"):
+        recording(tmp_path, lambda dataset: stream()).train()
+
+
+if __name__ == "__main__":
+    run_as_rank(ON_TWO, __file__)

@@ -1,0 +1,230 @@
+"""TRL's trainers on omniloader's batches, in pytest's process and on two under torchrun."""
+
+import pytest
+import transformers as hf
+import trl
+from datasets import Dataset
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from omniloader import (
+    NativeLength,
+    PackedCollator,
+    PackingBatchSampler,
+    Packs,
+    ShuffledSampler,
+    StreamLoader,
+    TokenBudgetBatchSampler,
+    sequence_lengths,
+)
+from omniloader.integrations.transformers import BatchSamplerTrainer
+from tests.helpers import ROOT, python, run_page
+from tests.integrations.common import from_all_ranks
+from tests.integrations.trainers import (
+    ONE_STEP,
+    PROCESSES,
+    ROWS,
+    arguments,
+    assert_passed,
+    assert_same_gradient,
+    barrier,
+    buckets,
+    budget,
+    gradient_from,
+    inputs_of,
+    over_tokens,
+    packs,
+    run_as_rank,
+    tiny_model,
+    weights,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+WHOLE_EPOCH = ONE_STEP | {"gradient_accumulation_steps": 50}
+SHARE = len(ROWS) // PROCESSES
+ONE_BATCH = ONE_STEP | {"per_device_train_batch_size": SHARE, "per_device_eval_batch_size": SHARE}
+
+
+def text(tokens):
+    return "".join(f" w{token}" for token in tokens)
+
+
+CHATS = Dataset.from_list([{"prompt": text(row[:1]), "completion": text(row[1:])} for row in ROWS])
+PAIRS = Dataset.from_list(
+    [
+        {"prompt": text(row[:1]), "chosen": text(row[1:]), "rejected": text([*row[:0:-2], 3])}
+        for row in ROWS
+    ]
+)
+
+
+class SFT(BatchSamplerTrainer, trl.SFTTrainer):
+    pass
+
+
+class DPO(BatchSamplerTrainer, trl.DPOTrainer):
+    pass
+
+
+def tokenizer():
+    vocabulary = {"<pad>": 0, "<end>": 1} | {f"w{i}": i for i in range(2, 50)}
+    words = Tokenizer(models.WordLevel(vocabulary, "<pad>"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return hf.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="<end>")
+
+
+def sft(folder, batches=None, kind=SFT, dataset=CHATS, model="llama", collator=None, **options):
+    return kind(
+        tiny_model(model),
+        arguments(folder, trl.SFTConfig, bf16=False, **options),
+        data_collator=collator,
+        train_dataset=dataset,
+        eval_dataset=dataset,
+        processing_class=tokenizer(),
+        **{"train_batch_sampler": batches, "eval_batch_sampler": batches} if batches else {},
+    )
+
+
+def dpo(folder, batches=None, kind=DPO, **options):
+    return kind(
+        tiny_model(),
+        ref_model=tiny_model(initializer_range=0.4),
+        args=arguments(folder, trl.DPOConfig, bf16=False, **options),
+        train_dataset=PAIRS,
+        eval_dataset=PAIRS,
+        processing_class=tokenizer(),
+        **{"train_batch_sampler": batches, "eval_batch_sampler": batches} if batches else {},
+    )
+
+
+def pair_budget(dataset):
+    keys = ("prompt_ids", "chosen_ids", "rejected_ids")
+    lengths = [
+        2 * (len(p) + max(len(c), len(r)))
+        for p, c, r in zip(*map(dataset.__getitem__, keys), strict=True)
+    ]
+    return TokenBudgetBatchSampler(ShuffledSampler(len(dataset)), lengths, 64)
+
+
+def sft_matches_the_plain_trainer(folder):
+    gradient = gradient_from(sft(folder, kind=trl.SFTTrainer, **ONE_BATCH))
+    plain = sft(folder, kind=trl.SFTTrainer)
+    loss = plain.compute_loss(plain.model, plain.data_collator(list(plain.train_dataset))).item()
+    cases = [
+        {"batches": budget},
+        {"batches": packs},
+        {"batches": packs, "collator": PackedCollator()},
+        {"batches": lambda dataset: StreamLoader(dataset, Packs(32), "input_ids", window=10)},
+    ]
+    for case in cases:
+        trainer = sft(folder, **case, shuffle_dataset=True, **WHOLE_EPOCH)
+        assert trainer.evaluate()["eval_loss"] == pytest.approx(loss, rel=1e-5)
+        with inputs_of(trainer.model) as seen:
+            assert_same_gradient(gradient_from(trainer), gradient)
+        assert max(batch["input_ids"].numel() for batch in seen) <= 32
+
+
+def dpo_matches_the_plain_trainer(folder):
+    plain = dpo(folder, kind=trl.DPOTrainer, **ONE_BATCH)
+    loss = plain.evaluate()["eval_loss"]
+    trainer = dpo(folder, pair_budget, **WHOLE_EPOCH)
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(loss, rel=1e-5)
+    with inputs_of(trainer.model) as seen:
+        assert_same_gradient(gradient_from(trainer), gradient_from(plain))
+    assert max(batch["input_ids"].numel() for batch in seen) <= 64
+    sizes = from_all_ranks(tuple(len(batch["input_ids"]) for batch in seen))
+    assert len(set(sizes)) == PROCESSES  # the ranks' batches differ in size
+
+
+def sft_resumes(folder):
+    options = {"num_train_epochs": 2, "learning_rate": 0.01, "gradient_accumulation_steps": 2}
+    whole = sft(folder, packs, save_strategy="steps", save_steps=1, **options)
+    whole.train()
+    barrier()
+    resumed = sft(folder, packs, **options)
+    resumed.train(str(folder / "checkpoint-1"))
+    assert weights(resumed.model).equal(weights(whole.model))
+
+
+CHECKS = [sft_matches_the_plain_trainer, dpo_matches_the_plain_trainer, sft_resumes]
+
+
+@pytest.mark.parametrize("check", CHECKS)
+def test_one_process(check, tmp_path):
+    check(tmp_path)
+
+
+def test_two_processes(tmp_path):
+    assert_passed(python(__file__, tmp_path, ranks=2), CHECKS, 2)
+
+
+def shapes(trainer):
+    with inputs_of(trainer.model) as seen:
+        trainer.train()
+    return [tuple(batch["input_ids"].shape) for batch in seen]
+
+
+def test_a_sampler_can_be_set_after_construction(tmp_path):
+    trainer = sft(tmp_path, num_train_epochs=1)
+    trainer.train_batch_sampler = sampler = packs(trainer.train_dataset)
+    assert shapes(trainer) == [(1, sampler.lengths[batch].sum()) for batch in sampler]
+
+
+def test_stale_lengths_are_noticed(tmp_path):
+    tokenized = Dataset.from_dict({"input_ids": ROWS})
+    trainer = sft(tmp_path, dataset=tokenized, shuffle_dataset=True, max_steps=1)
+    trainer.train_batch_sampler = budget(tokenized)
+    with pytest.raises(ValueError, match="make train_batch_sampler a function"):
+        trainer.train()
+    trainer.train_batch_sampler = buckets(tokenized)
+    with pytest.warns(UserWarning, match="make train_batch_sampler a function"):
+        trainer.train()
+
+
+def test_trls_rounding_stays_within_the_limit(tmp_path):
+    options = {"pad_to_multiple_of": 8, "num_train_epochs": 1}
+    with pytest.warns(UserWarning, match="pad_to_multiple_of=8 is not applied"):
+        assert max(rows * width for rows, width in shapes(sft(tmp_path, budget, **options))) <= 30
+    for batches in (packs, over_tokens(TokenBudgetBatchSampler, 32, regime=NativeLength(8))):
+        for rows, width in shapes(sft(tmp_path, batches, **options)):
+            assert (width % 8, rows * width <= 32) == (0, True)
+
+
+def test_a_streaming_dataset_is_prepared_by_trl_and_batched_by_us(tmp_path):
+    def stream(dataset):
+        return StreamLoader(dataset, Packs(32), "input_ids", window=10)
+
+    trainer = sft(tmp_path, stream, dataset=CHATS.to_iterable_dataset(3), **WHOLE_EPOCH)
+    assert_same_gradient(gradient_from(trainer), gradient_from(sft(tmp_path, packs, **WHOLE_EPOCH)))
+
+
+def test_trls_packs_are_checked_too(tmp_path):
+    with pytest.raises(ValueError, match="see each other"):
+        sft(tmp_path, packs, model="bloom").train()
+
+
+def test_dpo_cannot_pack(tmp_path):
+    def pair_packs(dataset):
+        lengths = sequence_lengths(dataset, "chosen_ids")
+        return PackingBatchSampler(range(len(dataset)), lengths, 64)
+
+    with pytest.raises(ValueError, match="cannot pack"):
+        dpo(tmp_path, pair_packs).train()
+
+
+@pytest.mark.parametrize("name", ["GRPOTrainer", "RLOOTrainer", "KTOTrainer"])
+def test_trainers_that_group_their_own_rows_are_refused(name):
+    class Grouping(BatchSamplerTrainer, getattr(trl, name)):
+        pass
+
+    with pytest.raises(TypeError, match=f"{name} depends on which rows"):
+        Grouping(tiny_model(), train_dataset=CHATS, train_batch_sampler=budget)
+
+
+def test_the_recipe(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_page(ROOT / "docs/recipes/fine-tune.md")
+
+
+if __name__ == "__main__":
+    run_as_rank(CHECKS, __file__)
