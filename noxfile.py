@@ -38,9 +38,9 @@ def oldest(session):
     floors = {each.replace(">=", "==") for name in FRAMEWORKS.split(",") for each in EXTRAS[name]}
     twin = next(f"pytorch-{each}" for each in floors if each.startswith("lightning"))
     session.install(TORCH, *sorted(floors), twin, "-e", ".[test]")
-    # These need TRL, which needs newer releases.
-    newer = (f"--ignore=tests/integrations/test_{name}.py" for name in ("models", "trl"))
-    pytest(session, "tests/integrations", *newer)
+    newest_only = ("models", "recipes", "trl")  # they use TRL, or the models' newest settings
+    ignored = (f"--ignore=tests/integrations/test_{name}.py" for name in newest_only)
+    pytest(session, "tests/integrations", *ignored)
 
 
 @nox.session

@@ -85,6 +85,7 @@ def bare_loaders_on_two_processes():
     torch.manual_seed(accelerator.process_index)
 
     def served(batch_sampler):
+        accelerator.even_batches = bool(batch_sampler.batch_size)  # older releases insist
         return [batch["labels"].tolist() for batch in accelerator.prepare(loader_of(batch_sampler))]
 
     stream = torch.utils.data.RandomSampler(range(24))
@@ -99,6 +100,7 @@ def bare_loaders_on_two_processes():
     ):
         with pytest.raises(RuntimeError, match="shard them twice"):
             served(sharded)
+    accelerator.even_batches = False
     resumed = skip_first_batches(accelerator.prepare(loader_of(SAMPLERS["budget"]())), 1)
     resumed.set_epoch(2)
     with pytest.raises(RuntimeError, match="resuming epoch 2"):

@@ -21,12 +21,12 @@ VIEWS = {
 
 
 @pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
-def test_lengths_equal_a_row_loop_without_decoding_a_row(view):
+def test_lengths_equal_a_row_loop_without_decoding_a_row(view, monkeypatch):
     dataset = view(ROWS)
     expected = [len(row["ids"]) for row in dataset]
     assert sequence_lengths(dataset, "text").tolist() == expected
     column = dataset["n"]
-    dataset._getitem = None  # any row access now fails
+    monkeypatch.setattr(dataset, "_getitem", None)  # any row access now fails
     assert (
         sequence_lengths(dataset, "ids").tolist()
         == sequence_lengths(dataset, "n").tolist()
