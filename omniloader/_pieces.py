@@ -54,8 +54,8 @@ def _own_copy(piece: Any) -> Any:
 def _restarted(positions: Any, first: Any) -> Any:
     """Return `positions` counting from `first`, up to where they start again by themselves."""
     values = np.array(positions.tolist() if isinstance(positions, Tensor) else positions)
-    restarts = np.flatnonzero(values[1:] <= values[:-1])
-    values[: restarts[0] + 1 if len(restarts) else None] -= values[0] - int(first)
+    restarts = np.flatnonzero((values[1:] <= values[:-1]).all(axis=tuple(range(1, values.ndim))))
+    values[: restarts[0] + 1 if len(restarts) else None] -= values[0] - np.asarray(first)
     if isinstance(positions, Tensor):
         return positions.new_tensor(values)
     return values if isinstance(positions, np.ndarray) else type(positions)(values.tolist())

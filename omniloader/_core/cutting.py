@@ -12,9 +12,17 @@ from omniloader._checks import Array, as_indices
 from omniloader._core.budgets import couples_fields
 from omniloader._core.dealing import met_before, pack_loads
 from omniloader._core.fitting import fit_units
-from omniloader._core.plan import each_part, even_offsets, offsets_of, ranges, run_numbers, widened
+from omniloader._core.plan import (
+    each_part,
+    even_offsets,
+    field_sum,
+    offsets_of,
+    ranges,
+    run_numbers,
+    widened,
+)
 from omniloader._core.policies import Policy, cut_pools, has_own_cut, limits_of
-from omniloader._core.sorting import runs_of
+from omniloader._core.sorting import runs_of, sort_pools
 
 Cut: TypeAlias = Callable[[Array], tuple[ArrayLike, ArrayLike]]
 
@@ -132,6 +140,8 @@ class _Cutter:
         is_own = self.own_cut or has_own_cut(self.policy)
         if is_own or (couples_fields(lengths, limits) and not packed):
             # Only the policy knows what fits. Equal lengths keep a unit's samples side by side.
+            if apart is not None and len(starts) == len(lengths):
+                return self._in_layers(lengths, apart)
             longest = np.repeat(np.maximum.reduceat(lengths, starts), counts, axis=0)
             return self.plain(lengths if packed else longest)
         room, pools = limits.room(lengths), starts // (self.pool_size or len(lengths))
@@ -152,6 +162,35 @@ class _Cutter:
             order, offsets = fit_units(costs, capacity, counts, keys, pools)
         return ranges(starts[order], counts[order]), offsets_of(counts[order])[offsets]
 
+    def _in_layers(self, lengths: Array, keys: Array) -> tuple[Array, Array]:
+        """Cut the samples. Part those of batches with a key twice into layers, and cut each."""
+        order, offsets = self.plain(lengths)
+        batches = run_numbers(offsets)
+        broken = np.zeros(len(offsets) - 1, bool)
+        broken[batches[met_before(batches, keys[order])]] = True
+        kept, again = order[~broken[batches]], np.sort(order[broken[batches]])
+        if not len(again):
+            return order, offsets
+        members, layers = runs_of(_layers(field_sum(widened(lengths[again])), keys[again]))
+        again = again[members]
+        order, more = each_part(layers, lambda layer: self.plain(lengths[again[layer]]))
+        return np.append(kept, again[order]), offsets_of(
+            np.append(np.diff(offsets)[~broken], np.diff(more))
+        )
+
+
+def _layers(lengths: Array, keys: Array) -> Array:
+    """Return a layer for each sample. A layer has no key twice, and its lengths are similar."""
+    rising = sort_pools(lengths)
+    by_key, runs = runs_of(keys[rising])
+    counts = np.diff(runs)
+    most, places = counts.max(), np.arange(len(keys)) - np.repeat(runs[:-1], counts)
+    # Each key's samples are spread evenly over the layers. The longer they are, the later they start.
+    shifts = np.repeat(by_key[runs[:-1]] * most // len(keys), counts)
+    layers = np.empty(len(keys), np.int64)
+    layers[rising[by_key]] = (places * most + shifts) // np.repeat(counts, counts)
+    return layers
+
 
 def _broken_units(batch_of: Array, bounds: Array, apart: Array | None) -> Array:
     """Return which units span several batches, or bring a key that their batch has already."""
@@ -170,7 +209,10 @@ def _refuse(keys: ArrayLike) -> None:
 def _checked(cut: Cut, lengths: Array) -> tuple[Array, Array]:
     """Return a user's cut of `lengths`, unless it loses or repeats a sample."""
     size = len(lengths)
-    order, offsets = map(np.asarray, cut(lengths))
+    result = tuple(cut(lengths))
+    if len(result) != 2:
+        raise ValueError(f"cut() must return two arrays, an order and offsets, got {len(result)}")
+    order, offsets = map(np.asarray, result)
     seen = np.zeros(size, bool)
     if order.shape == (size,):
         seen[as_indices("the order from cut()", order, size)] = True

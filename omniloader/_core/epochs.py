@@ -13,9 +13,9 @@ from typing import Protocol
 import numpy as np
 
 from omniloader._checks import Array, as_indices
+from omniloader._core.notes import notes_on_batches, notes_on_tail
 from omniloader._core.plan import NO_BATCHES, Plan, chained, checksum
 from omniloader._core.planner import Planner
-from omniloader._core.rules import copies_crowd
 from omniloader._core.seeding import epoch_seed
 from omniloader._core.steps import form_steps, queues
 
@@ -56,6 +56,7 @@ class Stretch:
     step: int  # the number of its first step in the epoch
     plan: Plan  # its batches, step by step
     left_over: Plan
+    left_out: Array  # the indices that its policy skipped or dropped, which another may serve
     read: int  # the stream positions that have been planned, its own included
     last: bool
     shortcut: bool  # whether the newest window alone gives `left_over`
@@ -125,16 +126,19 @@ class Epoch:
         served = (leg.step - stretch.step) * stretch.planner.grid.size
         unserved = stretch.plan.serving(stretch.plan.order[served:]).joined()
         waiting, read, notes = chained([unserved, stretch.left_over]), stretch.read, list[str]()
+        left_out = stretch.left_out
         if leg.replanned:
             # Reading on to whole batches keeps the short one for the epoch's end.
-            planner, indices = leg.planner, waiting.indices
+            planner, indices = leg.planner, np.append(waiting.indices, left_out)
             more = -len(indices) % (planner.full_size or 1) if planner.window else len(self.order)
             indices = np.append(indices, self._indices(planner, read, more))
             read = min(read + more, len(self.order))
-            waiting = planner.plan(indices, self._seed(planner, "replan", leg.step))
-            notes = _notes_on_batches(planner, waiting, len(indices), announced=False)
+            seed = self._seed(planner, "replan", leg.step)
+            waiting = planner.plan(indices, seed, last=read == len(self.order))
+            left_out = _without(indices, waiting.indices)
+            notes = notes_on_batches(planner, waiting, left_out)
         route = replace(stretch.route, legs=(*stretch.route.legs, leg))
-        return self._open(route, leg.step, waiting, read, notes)
+        return self._open(route, leg.step, waiting, read, left_out, notes)
 
     def count(self, stretch: Stretch) -> int:
         """Return how many batches all ranks take from the start of `stretch` to the epoch's end."""
@@ -147,7 +151,13 @@ class Epoch:
         return count + {"split": -count % grid.size, "drop": -(count % grid.size)}.get(grid.tail, 0)
 
     def _open(
-        self, route: Route, step: int, waiting: Plan, read: int, notes: list[str] | None = None
+        self,
+        route: Route,
+        step: int,
+        waiting: Plan,
+        read: int,
+        left_out: Array = NO_BATCHES.indices,
+        notes: list[str] | None = None,
     ) -> Stretch:
         """Plan windows after the `waiting` batches until there is a step, and form the steps."""
         planner, size, notes = route.legs[-1].planner, len(self.order), notes or []
@@ -159,11 +169,11 @@ class Epoch:
             or not planner.window
             or all(len(queue) < grid.size for queue in queues(planner, waiting).values())
         ):
-            newest, found = self._window(planner, read)
-            waiting, read, notes = (
-                chained([waiting, newest]),
+            newest, missing = self._window(planner, read)
+            waiting, left_out = chained([waiting, newest]), np.append(left_out, missing)
+            read, notes = (
                 min(read + window, size),
-                notes + found,
+                notes + notes_on_batches(planner, newest, missing),
             )
         last, whole_epoch, changed = read == size, read == size and not step, len(route.legs) > 1
         plan, left_over = form_steps(
@@ -174,23 +184,27 @@ class Epoch:
             strict=whole_epoch and not changed,
         )
         if last:
-            notes += _notes_on_tail(planner, waiting, plan, left_over, whole_epoch, changed)
+            notes += notes_on_tail(planner, waiting, plan, left_over, whole_epoch, changed)
         if whole_epoch and size and not len(waiting):
             cause = "drop_last=True" if planner.drops_last else "oversize='skip'"
             notes.append(f"the epoch is empty, because {cause} leaves out all {size} samples")
         in_newest = queues(planner, newest)
         held = queues(planner, left_over).items()
         shortcut = all(len(queue) <= len(in_newest.get(key, ())) for key, queue in held)
-        return Stretch(route, step, plan, left_over, read, last, shortcut, tuple(notes))
+        return Stretch(route, step, plan, left_over, left_out, read, last, shortcut, tuple(notes))
 
-    def _window(self, planner: Planner, start: int) -> tuple[Plan, list[str]]:
-        indices = self._indices(planner, start, planner.window or len(self.order))
+    def _window(self, planner: Planner, start: int) -> tuple[Plan, Array]:
+        """Return the batches of the window at `start`, and the indices that they leave out."""
         seed = self._seed(planner, "batches", start)
-        plan = planner.plan(indices, seed)
+        indices, plan = self._planned(planner, start, seed)
         if planner.num_batches:
             plan = planner.split(plan, self._extra(planner, start, plan))
             plan = planner.ordered(plan.indices, plan.offsets, seed)
-        return plan, _notes_on_batches(planner, plan, len(indices), announced=not planner.window)
+        return plan, _without(indices, plan.indices)
+
+    def _planned(self, planner: Planner, start: int, seed: int) -> tuple[Array, Plan]:
+        indices = self._indices(planner, start, planner.window or len(self.order))
+        return indices, planner.plan(indices, seed, last=start + len(indices) == len(self.order))
 
     def _extra(self, planner: Planner, start: int, plan: Plan) -> int:
         """Return how many batches the window at `start` adds, for `num_batches` in the epoch."""
@@ -198,7 +212,7 @@ class Epoch:
             window = planner.window or len(self.order)
             starts, counts, units = range(0, len(self.order), window), [], []
             for at in starts:
-                each = plan if at == start else planner.plan(self._indices(planner, at, window), 0)
+                each = plan if at == start else self._planned(planner, at, 0)[1]
                 counts.append(len(each))
                 units.append(int(planner.leads(each).sum()))
             extras = _share_splits(planner.num_batches or 0, np.array(counts), np.array(units))
@@ -225,35 +239,11 @@ def _share_splits(wanted: int, counts: Array, units: Array) -> Array:
     return np.diff(spare * int(wanted - counts.sum()) // max(spare[-1], 1), prepend=0)
 
 
-def _notes_on_batches(planner: Planner, plan: Plan, drawn: int, announced: bool) -> list[str]:
-    notes = []
-    if planner.limits.oversize == "skip" and len(plan.indices) < drawn and not announced:
-        notes.append(f"skipping samples that do not fit {planner.limits}")
-    if not (planner.rules.apart or planner.rules.together) and copies_crowd(plan):
-        notes.append(
-            "copies of an oversampled index share a batch far more often than in random batches, "
-            "because they have the same length; pass apart='copies' to keep them apart"
-        )
-    return notes
-
-
-def _notes_on_tail(
-    planner: Planner, batches: Plan, plan: Plan, left_over: Plan, whole_epoch: bool, changed: bool
-) -> list[str]:
-    grid = planner.grid
-    if whole_epoch and len(batches) and not len(plan):
-        raise ValueError(
-            f"tail='drop' leaves the epoch empty: its {len(batches)} batches make no whole step "
-            f"of {grid.size}; use tail='split', smaller batches or more data"
-        )
-    if len(left_over) and (grid.tail == "split" or (changed and not len(plan))):
-        return [
-            f"{len(left_over.indices)} samples are left out of this epoch, because too few "
-            f"remain to fill a step of {grid.size} batches"
-        ]
-    if len(plan) > len(batches) and planner.drops_last:
-        return [
-            "tail='split' makes short batches to even out the ranks, although drop_last=True; "
-            "pass tail='drop' to keep every batch full"
-        ]
-    return []
+def _without(indices: Array, kept: Array) -> Array:
+    """Return what is left of `indices` when each of `kept` is taken out once."""
+    if len(indices) == len(kept):
+        return indices[:0].copy()
+    values, counts = np.unique(indices, return_counts=True)
+    return np.repeat(
+        values, counts - np.bincount(np.searchsorted(values, np.sort(kept)), minlength=len(values))
+    )

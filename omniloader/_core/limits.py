@@ -49,10 +49,12 @@ class Limits:
         self.check_fields(lengths)
         regimes = field_regimes(self.regime, lengths)
         beyond = self._beyond_tiers(lengths)
-        if not beyond.any():
-            return widened(padded_lengths(lengths, regimes))
-        padded = padded_lengths(np.where(beyond, 0, lengths), regimes)
-        return widened(np.where(beyond, lengths, padded))
+        if beyond.any():
+            room = np.where(beyond, lengths, padded_lengths(np.where(beyond, 0, lengths), regimes))
+        else:
+            room = padded_lengths(lengths, regimes)
+        # A regime may crop a padded batch, but nothing crops the samples of a pack.
+        return widened(np.maximum(room, lengths) if self.pricing.packed else room)
 
     def too_long(self, room: Array) -> Array:
         """Return which samples exceed a limit even alone."""

@@ -96,10 +96,24 @@ class Planner:
         check_range("lengths", lengths, indices)
         return self.limits.skipped(lengths, indices)
 
-    def plan(self, indices: Array, seed: int) -> Plan:
-        """Return the batches of `indices`, shuffled by `seed`, less what the policy leaves out."""
+    def check_groups(self, indices: Array) -> None:
+        """Refuse a `together` group of these samples that breaks another rule or a known limit."""
         self.rules.check(indices)
-        if self.drops_last:
+        if not self.rules.together or self.cut or not len(indices):
+            return
+        keys = self.rules.together.at(indices)
+        members, bounds = runs_of(keys)
+        fullness = self.limits.fullness(self.room(indices[members]), bounds)
+        for group in np.flatnonzero((fullness > 1 + 1e-9) & (np.diff(bounds) > 1)):
+            raise self._too_large(keys, keys[members[bounds[group]]])
+
+    def plan(self, indices: Array, seed: int, last: bool = True) -> Plan:
+        """Return the batches of `indices`, shuffled by `seed`, less what the policy leaves out.
+
+        `drop_last` applies only if these are the epoch's `last` indices.
+        """
+        self.rules.check(indices)
+        if self.drops_last and last:
             indices = self._whole_batches(indices)
         lengths = self.lengths[indices]
         if self.window:  # otherwise all were checked at the start
@@ -158,13 +172,15 @@ class Planner:
         try:
             return cut_samples(self.policy, lengths, pool_size=pool_size, own_cut=own_cut, **keys)
         except UnitTooLargeError as error:
-            assert self.rules.together
-            (key,) = error.args
-            raise ValueError(
-                f"the {np.count_nonzero(keys['together'] == key)} samples with together key "
-                f"{self.rules.together.name(key)} do not fit one batch of {self.policy!r}; "
-                "raise the limit or make the group smaller"
-            ) from None
+            raise self._too_large(keys["together"], *error.args) from None
+
+    def _too_large(self, keys: Array, key: int) -> ValueError:
+        assert self.rules.together
+        return ValueError(
+            f"the {np.count_nonzero(keys == key)} samples with together key "
+            f"{self.rules.together.name(key)} do not fit one batch of {self.policy!r}; "
+            "raise the limit or make the group smaller"
+        )
 
     def _copies_need_pools(self, indices: Array) -> bool:
         """In one large pool, the copies of an index would sort into the same batch."""

@@ -134,7 +134,7 @@ class Budget(_Limited):
         regime: How the collator will pad, so that its padding counts. Give one, or one a field.
         oversize: What happens to a sample over the limit. It is an `"error"`, is left out with one
             warning (`"skip"`), or is a batch of its own (`"alone"`). A `StreamLoader` can also
-            `"split"` or `"truncate"` it.
+            `"split"` or `"truncate"` it, and counts what it skips instead of warning.
         cost: Maps an array of lengths, `(n,)` or `(n, fields)`, to `n` costs. It must never fall
             as a length grows.
         max_cost: The limit on `count * cost(padded lengths)`.

@@ -87,12 +87,15 @@ def as_keys(name: str, values: Any, size: int) -> Keys | None:
     if isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "biu":
         return Keys(values)
     values = values.tolist() if hasattr(values, "tolist") else list(values)
-    for kind in set(map(type, values)):
-        if not issubclass(kind, str | Integral):
+    kinds = set(map(type, values))
+    for kind in kinds:
+        if not issubclass(kind, str | Integral | np.bool_):
             at = [type(key) for key in values].index(kind)
             raise TypeError(
                 f"{name} must hold integers or strings, but {name}[{at}] is {values[at]!r}"
             )
+    if not any(issubclass(kind, str) for kind in kinds) and np.asarray(values).dtype.kind in "biu":
+        return Keys(np.asarray(values))  # so that a list gives the same batches as an array
     codes = {key: code for code, key in enumerate(dict.fromkeys(values))}
     return Keys(np.fromiter(map(codes.__getitem__, values), np.int64, size), tuple(codes))
 

@@ -60,10 +60,11 @@ def _whole_steps(
     if needed <= units:
         return _split_to_steps(planner, plan, excess), np.arange(0)
     if strict:
+        remedy = "tail='drop'" + ", or for evaluation tail='uneven'" * (not planner.grid.same_group)
         raise ValueError(
             f"whole steps of {size} need {needed} batches, but {_owner(planner, plan)} has only "
             f"{units} {'together groups' if planner.rules.together else 'samples'}; use larger "
-            "batches, tail='drop', or for evaluation tail='uneven'"
+            f"batches, or {remedy}"
         )
     return plan, sort_pools(plan.sizes)[:excess]
 

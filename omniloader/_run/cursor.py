@@ -18,6 +18,12 @@ class Course:
     def stretches(self) -> Iterator[Stretch]:
         return self.epoch.onwards(self.stretch)
 
+    @property
+    def digest(self) -> str:
+        """What a state knows the plan by. One window says nothing of the stream's size."""
+        size = f" of {len(self.epoch.order)}" if self.stretch.planner.window else ""
+        return self.stretch.digest + size
+
     @cached_property
     def count(self) -> int:
         """The number of its batches, over all ranks. With windows, this may plan them all."""

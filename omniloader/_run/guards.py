@@ -98,9 +98,17 @@ def prefetch_lead(of: object = None) -> int:
     return int(loader._prefetch_factor * loader._num_workers)
 
 
+def stateful_loader_snapshots() -> bool:
+    """Say whether a `StatefulDataLoader` with workers is asking for the state.
+
+    Such a state also records the ranks and settings, because the loader may replay batches.
+    """
+    return bool(_frame(_STATEFUL, "_get_main_state"))
+
+
 def warn_of_prefetched(count: int) -> None:
     """Warn of a state that is `count` batches ahead of the loop, unless a loader allows for it."""
-    if not _frame(_STATEFUL, "_get_main_state"):
+    if not stateful_loader_snapshots():
         warnings.warn(
             f"DataLoader's workers have drawn {count} batches that the loop has not taken, and a "
             "run resumed from this state would skip them; pass state_dict(consumed=i + 1), where "

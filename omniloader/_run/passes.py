@@ -12,13 +12,15 @@ class Passes:
 
     last: Pass | None = None  # the one that was last asked for a batch
     unstarted: int | None = None  # the id of an iterator that is newer than every pass
+    whole_epoch: int | None = None  # of the last pass that was run to its end
     _open: list[Pass] = field(default_factory=list)  # innermost last
     _closed: Pass | None = None
+    _peeks: list[Pass] = field(default_factory=list)  # one longer pass has ended within each
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy has no iterators, so all its passes have been broken off.
         closed = self._open[-1] if self._open else self._closed
-        return vars(self) | {"_open": [], "_closed": closed, "unstarted": None}
+        return vars(self) | {"_open": [], "_peeks": [], "_closed": closed, "unstarted": None}
 
     def current(self, epoch: int | None) -> Pass | None:
         """Return the pass that holds the place. If an `epoch` was set, it must be of that one."""
@@ -39,6 +41,15 @@ class Passes:
         if self._open and self._open[-1] is this:
             self._closed = this
             if this.taken > 1 or this.exhausted:
-                # People keep the iterator that they peeked with. It is no outer pass.
-                self._open = [each for each in self._open if each.taken > 1]
+                self._forget(self._peeks)
+                self._peeks = [each for each in self._open if each.taken <= 1]
+            if this.exhausted:
+                self.whole_epoch = this.epoch
         self._open = [each for each in self._open if each is not this]
+
+    def forget_peeks(self) -> None:
+        self._forget(self._open)
+
+    def _forget(self, passes: list[Pass]) -> None:
+        """People keep the iterator that they peeked with. It must not hold the place for ever."""
+        self._open = [each for each in self._open if each.taken > 1 or each not in passes]

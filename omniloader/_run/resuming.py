@@ -1,6 +1,7 @@
 """From a place in an epoch to a state, and back, perhaps under other settings."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from omniloader._core.epochs import Epoch, Leg, Route
@@ -28,7 +29,7 @@ def saved_form(cursor: Cursor, share: Share) -> State:
     ]
     plan = {
         "lengths": stretch.planner.lengths_digest,
-        "digest": stretch.digest,
+        "digest": cursor.course.digest,
         "read": stretch.route.read,
         "held": stretch.route.held,
         "legs": legs,
@@ -65,13 +66,33 @@ def resumed_course(
     if lengths != state.plan["lengths"]:
         raise _mismatch(f"lengths was {state.plan['lengths']} and is now {lengths}")
     stretch = epoch.find(route, steps)
-    if stretch.digest != state.plan["digest"]:
+    if Course(epoch, stretch).digest != state.plan["digest"]:
         raise _mismatch(_hidden_causes(theirs))
     if not stretch.step <= steps <= stretch.end:
         raise ValueError(f"state is damaged: step {state.step} is not one of the saved plan's")
     if changed:
         stretch = epoch.changed(stretch, Leg(here, state.step, replanned=recuts))
     return Course(epoch, stretch)
+
+
+def for_replay(state: State, planner: Planner, share: Share) -> State:
+    """Return `state` with what a loader must keep the same, if it replays batches from there."""
+    return replace(state, plan=state.plan | {"replay": _replay_key(planner, share)})
+
+
+def check_replay(state: State, cursor: Cursor, planner: Planner, share: Share) -> None:
+    """Refuse to replay batches that are not the ones that were served after `state`."""
+    key = _replay_key(planner, share)
+    changed = cursor.course and len(cursor.course.stretch.route.legs) > len(state.plan["legs"])
+    if changed or state.plan.get("replay", key) != key:
+        raise ValueError(
+            "StatefulDataLoader saved this state between two of its snapshots, so it loads only "
+            "with the same world size and settings; save with snapshot_every_n_steps=1"
+        )
+
+
+def _replay_key(planner: Planner, share: Share) -> list[Any]:
+    return [share.num_replicas, share.per_step, settings_of(planner)]
 
 
 def _route(plan: Mapping[str, Any], here: Planner) -> Route:

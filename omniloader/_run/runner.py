@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
@@ -13,7 +14,7 @@ from omniloader._core.steps import Share
 from omniloader._run import guards
 from omniloader._run.cursor import Course, Cursor, Pass
 from omniloader._run.passes import Passes
-from omniloader._run.resuming import resumed_course, saved_form
+from omniloader._run.resuming import check_replay, for_replay, resumed_course, saved_form
 from omniloader._run.state import parse_state
 from omniloader._run.stream import Stream
 
@@ -28,9 +29,15 @@ class Runner:
     """
 
     def __init__(
-        self, stream: Stream, planner: Planner, share: Share | None = None, fixed_grid: bool = False
+        self,
+        stream: Stream,
+        planner: Planner,
+        share: Share | None = None,
+        fixed_grid: bool = False,
+        inner: "Runner | None" = None,
     ) -> None:
-        self.stream, self.planner, self.fixed_grid = stream, planner, fixed_grid
+        self.stream, self._planner, self.fixed_grid = stream, planner, fixed_grid
+        self._inner, self._inner_planner = inner, inner and inner.planner
         self.share, self.sharded = share or Share(), share is not None
         self.passes = Passes()
         self._restored: Cursor | None = None
@@ -43,6 +50,23 @@ class Runner:
         self._replay: guards.Replay | None = None
         self._replayed: list[list[int]] = []
         self._told: set[str] = set()
+
+    def __copy__(self) -> "Runner":
+        twin = object.__new__(Runner)
+        vars(twin).update(vars(self), passes=copy(self.passes))
+        return twin
+
+    @property
+    def planner(self) -> Planner:
+        """The settings. They follow those of the `inner` runner, whose batches this one shards."""
+        if self._inner and self._inner.planner is not self._inner_planner:
+            self._inner_planner = self._inner.planner
+            self._planner = replace(self._inner.planner, grid=self._planner.grid)
+        return self._planner
+
+    @planner.setter
+    def planner(self, planner: Planner) -> None:
+        self._planner = planner
 
     @property
     def epoch(self) -> int:
@@ -114,7 +138,10 @@ class Runner:
                 "call set_epoch(epoch) before each pass",
                 topic="served again",
             )
+        if self._asked:
+            self.passes.forget_peeks()
         self._restored, self._stamp = None, self.stream.request_stamp
+        self.stream.last_pass_sharded = self.sharded
         self._torch_seed, this.lead = this.cursor.torch_seed, guards.prefetch_lead()
         return this
 
@@ -144,7 +171,15 @@ class Runner:
             cursor = current.cursor_after(served if consumed is None else int(consumed))
         elif not cursor or (self.passes.unstarted and cursor.epoch != self.coming_epoch):
             cursor = Cursor(self.coming_epoch, self._or_own(self._torch_seed))
-        return saved_form(cursor, self.share).to_dict()
+        if self.stream.last_pass_sharded and not (self.sharded or self._restored):
+            self.tell(
+                "a DistributedBatchSampler serves this sampler's batches, and only it knows how "
+                "many were served; call state_dict() and load_state_dict() on that"
+            )
+        state = saved_form(cursor, self.share)
+        if guards.stateful_loader_snapshots():
+            state = for_replay(state, self.planner, self.share)
+        return state.to_dict()
 
     def load(self, saved: Any, replan: bool = False) -> None:
         state, share = parse_state(saved), self.share
@@ -155,6 +190,8 @@ class Runner:
             position = state.step * share.per_step + state.within_step
             cursor = replace(cursor, position=position, course=course)
         replay = guards.stateful_loader_replay()
+        if replay and replay.batches:
+            check_replay(state, cursor, self.planner, share)
         cursor, replayed = self._skip(cursor, replay.batches if replay else 0)
         self._move_to(cursor, stay=bool(replay and replay.within_loop))
         self._replay, self._replayed = replay, replayed
@@ -234,6 +271,7 @@ class _Batches:
     def __init__(self, runner: Runner) -> None:
         self._runner, self._passes = runner, runner.passes
         self._pass: Pass | None = None
+        self._closed = False
         runner.passes.unstarted = id(self)
 
     def __iter__(self) -> "_Batches":
@@ -241,6 +279,8 @@ class _Batches:
 
     def __next__(self) -> list[int]:
         runner, this, passes = self._runner, self._pass, self._runner.passes
+        if self._closed:
+            raise StopIteration
         if this is None:
             this = self._pass = runner.begin()
             self._passes = passes
@@ -264,8 +304,12 @@ class _Batches:
             passes.close(this)
         raise StopIteration
 
-    def __del__(self) -> None:
+    def close(self) -> None:
+        """End the pass, as closing a generator does."""
+        self._closed = True
         if self._pass:
             self._passes.close(self._pass)
         elif self._passes.unstarted == id(self):
             self._passes.unstarted = None
+
+    __del__ = close

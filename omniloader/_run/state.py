@@ -54,7 +54,7 @@ def parse_state(saved: Any) -> State:
     sound = {name: type(saved[name]) is int and saved[name] >= 0 for name in _COUNTS}
     sound["finished"] = type(saved["finished"]) is bool
     sound["torch_seed"] = saved["torch_seed"] is None or type(saved["torch_seed"]) is int
-    plan = _parse_plan(saved) if saved["step"] or saved["within_step"] else {}
+    plan = _parse_plan(saved)
     sound["plan"] = plan is not None
     for name, is_sound in sound.items():
         if not is_sound:
@@ -64,11 +64,16 @@ def parse_state(saved: Any) -> State:
 
 
 def _parse_plan(saved: Mapping[str, Any]) -> dict[str, Any] | None:
+    is_mid_epoch = saved["step"] or saved["within_step"]
     try:
-        plan = saved["plan"]
-        plan = _from_format_1(plan) if saved["omniloader_format"] == 1 else json.loads(plan)
+        if saved["omniloader_format"] == 1:
+            plan = _from_format_1(saved["plan"]) if is_mid_epoch else {}
+        else:
+            plan = json.loads(saved["plan"])
     except (KeyError, TypeError, ValueError):
         return None
+    if not is_mid_epoch:
+        return plan if isinstance(plan, dict) else None
     is_sound = _has(plan, lengths=str, digest=str, read=int, held=list, legs=list) and plan["legs"]
     legs = plan["legs"] if is_sound else [None]
     is_sound = all(_has(leg, step=int, replanned=bool, planner=int, settings=dict) for leg in legs)

@@ -19,6 +19,7 @@ from omniloader._core.seeding import epoch_seed
 
 _TORCH_RANDOM = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 _INDICES_AT_ONCE = 1 << 16
+_FEW_ITEMS = 1000
 
 
 @runtime_checkable
@@ -37,9 +38,10 @@ class SizedSampler(Protocol):
 class ArrayStream(Sampler[int], ABC):
     """The base of our own streams, which hand over an epoch as an array and not index by index."""
 
+    epoch_requests = 0  # lets a batch sampler see a set_epoch that changed nothing
+
     def __init__(self, epoch: int) -> None:
         self.epoch = whole_number("epoch", epoch, 0)
-        self.epoch_requests = 0  # lets a batch sampler see a set_epoch that changed nothing
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch that the next pass yields."""
@@ -81,6 +83,7 @@ class Stream:
                 f"or range(size), got {sampler!r}"
             )
         self.sampler: Any = sampler
+        self.last_pass_sharded = False  # a sampler and its DistributedBatchSampler share a stream
         self._assigned: int | None = None
         self._requests = 0
 
@@ -162,7 +165,8 @@ class Stream:
         stream = self.sampler
         if type(stream).__iter__ is ArrayStream.__iter__:
             return list(map(_mark, stream.inputs_at(epoch)))
-        return list(map(_mark, [len(stream), stream, *getattr(stream, "__dict__", {}).values()]))
+        attributes = getattr(stream, "__dict__", {})
+        return [len(stream), _mark(stream), *(_mark(each, 3) for each in attributes.values())]
 
     def _read(self, whole: bool) -> Any:
         is_ours = whole and isinstance(self.sampler, ArrayStream)
@@ -219,16 +223,30 @@ def _seeded(sampler: Any, seed: int) -> Any:
     return sampler
 
 
-def _mark(value: Any) -> object:
-    """Return what to know `value` by: its contents if it is numbers, and else its identity."""
-    if isinstance(value, torch.Tensor) and value.ndim <= 1:
+def _mark(value: Any, depth: int = 0) -> object:
+    """Return what to know `value` by: its contents if it is numbers, and else its identity.
+
+    It looks `depth` levels into index streams and small containers, but never into a dataset.
+    """
+    if isinstance(value, torch.Tensor) and _may_be_settings(value):
         value = value.double().numpy(force=True)
-    if type(value) is np.ndarray and value.ndim <= 1 and value.dtype.kind in "biuf":
+    if type(value) is np.ndarray and _may_be_settings(value) and value.dtype.kind in "biuf":
         numbers: Array = value.ravel()
         return checksum("<f8", numbers)
-    if isinstance(value, dict | list | tuple):
+    if isinstance(value, dict | list | tuple | set):
         items = tuple(value.values() if isinstance(value, dict) else value)
-        return (
-            hash(items) if all(issubclass(t, Number) for t in {*map(type, items)}) else len(items)
-        )
+        if all(issubclass(kind, Number) for kind in {*map(type, items)}):
+            return hash(items)
+        is_small = depth and len(items) <= _FEW_ITEMS
+        return [_mark(item, depth - 1) for item in items] if is_small else len(items)
+    if depth and isinstance(value, SizedSampler) and not hasattr(value, "__getitem__"):
+        return [
+            id(value),
+            *(_mark(each, depth - 1) for each in getattr(value, "__dict__", {}).values()),
+        ]
     return value if isinstance(value, Number | str) else id(value)
+
+
+def _may_be_settings(array: Any) -> bool:
+    """A large array of several axes is taken for a dataset, which is too slow to read."""
+    return bool(array.ndim <= 1 or np.prod(array.shape) <= 1 << 22)

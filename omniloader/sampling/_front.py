@@ -3,6 +3,7 @@
 import heapq
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from copy import copy
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -12,11 +13,11 @@ from torch.utils.data import Sampler
 from typing_extensions import override
 
 from omniloader._checks import whole_number
-from omniloader._run.ranks import gather_from_ranks
+from omniloader._run.ranks import gather_from_ranks, resolve_rank
 from omniloader._run.runner import Runner
 from omniloader._run.stream import StreamView
 
-_FIXED = ("sampler", "lengths", "batch_size", "num_replicas", "grid_size")
+_FIXED = ("sampler", "lengths", "batch_size", "num_replicas", "grid_size", "batch_sampler", "cut")
 
 
 class BatchSamplerFront(Sampler[list[int]]):
@@ -45,14 +46,23 @@ class BatchSamplerFront(Sampler[list[int]]):
             checked: Any = whole_number(name, value, 0) if name == "seed" else bool(value)
             runner.planner = replace(runner.planner, **{name: checked})
         elif runner and name == "rank" and runner.sharded:
-            runner.share = replace(runner.share, rank=whole_number(name, value, 0))
+            rank = resolve_rank(runner.share.num_replicas, whole_number(name, value, 0))[1]
+            runner.share = replace(runner.share, rank=rank)
         elif runner and name in _FIXED and hasattr(self, name):
-            is_for_own_cut = name == "batch_size" and runner.planner.cut
-            if not (is_for_own_cut or _is_same(value, getattr(self, name))):
+            if name == "batch_size" and runner.planner.cut:
+                if runner.planner.batch_size not in (None, value):
+                    message = "assigning batch_size has no effect on the cut() that you inherit"
+                    warnings.warn(message, stacklevel=2)
+            elif not _is_same(value, getattr(self, name)):
                 message = f"assigning {name} has no effect; build a new sampler with that {name}"
                 warnings.warn(message, stacklevel=2)
                 return
         super().__setattr__(name, value)
+
+    def __copy__(self) -> "BatchSamplerFront":
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), runner=copy(self.runner))
+        return twin
 
     @property
     def epoch(self) -> int:
@@ -126,6 +136,11 @@ class BatchSamplerFront(Sampler[list[int]]):
             raise ValueError(
                 f"outputs must hold one entry for each sample of the last pass's {len(batches)} "
                 f"batches, batch by batch; got {len(outputs)} batches, or batches of other sizes"
+            )
+        if last and last.served < len(batches) and last.epoch != self.runner.passes.whole_epoch:
+            raise ValueError(
+                f"the last pass stopped after {last.served} of its {len(batches)} batches, so "
+                "these outputs are from another; call restore_order before you take more batches"
             )
         # Keyed by rank, because model-parallel processes hold the same share.
         shares = dict(gather_from_ranks((share.rank, (batches, outputs)), share.num_replicas))

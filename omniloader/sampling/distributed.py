@@ -6,6 +6,7 @@ from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
+from torch import Tensor
 from typing_extensions import override
 
 from omniloader._checks import Array, one_of, whole_number_or_none
@@ -77,7 +78,7 @@ class DistributedBatchSampler(BatchSamplerFront):
         planner = replace(inner.planner, grid=grid)
         share = Share(self.num_replicas, self.rank, width, bool(concatenate))
         _check_steps(planner, share)
-        super().__init__(Runner(inner.stream, planner, share, fixed_grid=grid_size is not None))
+        super().__init__(Runner(inner.stream, planner, share, grid_size is not None, inner))
 
     @override
     def __iter__(self) -> Iterator[list[int]]:
@@ -102,7 +103,7 @@ class DistributedBatchSampler(BatchSamplerFront):
         Args:
             values: A number for each sample by dataset index, such as its count of target tokens.
         """
-        array = np.asarray(values)
+        array = np.asarray(values.tolist() if isinstance(values, Tensor) else values)
         if array.shape[:1] != self.lengths.shape[:1] or array.dtype.kind not in "biuf":
             raise ValueError(
                 f"values must hold a number for each of the {len(self.lengths)} samples, "
@@ -129,7 +130,7 @@ class DistributedBatchSampler(BatchSamplerFront):
             "first step": "the end" if this.cursor.finished else first_step,
             "lengths": planner.lengths_digest,
             **settings_of(planner),
-            "the stream (plan checksum)": this.course.stretch.digest,
+            "the stream (plan checksum)": this.course.digest,
         }
         views = gather_from_ranks(mine, self.num_replicas)
         for name in views[0]:

@@ -85,6 +85,9 @@ class PlannedBatchSampler(BatchSamplerFront, ABC):
                 "together cannot be used with window, because a group could fall into two "
                 "windows; leave window out, or make each group one sample of the dataset"
             )
+        is_spread = isinstance(policy, Buckets) and policy.remainder == "spread"
+        if is_spread and not (together is None and apart is None):
+            warnings.warn("remainder='spread' has no effect with together or apart", stacklevel=2)
         policy = _SamplersOwn() if policy is None else check_indexed(policy)
         array = as_lengths(lengths) if window is None else unread_lengths(lengths)
         keys = {"group_by": group_by, "together": together, "apart": apart}
@@ -138,9 +141,13 @@ def _check_members(stream: Stream, planner: Planner) -> None:
         return
     members = stream.members()
     indices = None if members is None else as_indices("sampler", members[:], size)
-    if limits.bound_lengths or limits.pricing.cost:
-        skipped = planner.skipped(np.arange(size) if indices is None else indices).sum()
-        if skipped:
-            warnings.warn(f"skipping {skipped} samples that do not fit {limits}", stacklevel=4)
-    if planner.rules.together and planner.rules.group_by:
-        planner.rules.check(np.arange(size) if indices is None else indices)
+    if not (limits.bound_lengths or limits.pricing.cost or planner.rules.together):
+        return
+    served = np.arange(size) if indices is None else indices
+    skipped = planner.skipped(served)
+    if skipped.any():
+        warnings.warn(f"skipping {skipped.sum()} samples that do not fit {limits}", stacklevel=4)
+    # Another stream may draw only a part of each group.
+    is_whole = isinstance(stream.sampler, ShuffledSampler) and stream.sampler.size == size
+    if planner.rules.together and (is_whole or indices is not None):
+        planner.check_groups(served[~skipped])

@@ -190,3 +190,12 @@ def test_format_1_resumes_on_another_world_size(name, replan):
     first = [next(iter(rank)) for rank in ranks]
     alone = restored(ol.DistributedBatchSampler(inner, 1, 0), ranks[0].state_dict())
     assert sorted(flat([*first, *alone])) == sorted(flat(saved["rest"]))
+
+
+@pytest.mark.filterwarnings("ignore:skipping")
+@pytest.mark.parametrize("policy", [ol.Budget(15, oversize="skip"), ol.Buckets(64, drop_last=True)])
+def test_new_settings_serve_what_the_old_ones_left_out(policy):
+    (before,), (after,) = world(0, policy=policy), world(0, policy=ol.Buckets(8))
+    served = list(islice(before, 2))
+    after.load_state_dict(before.state_dict(), replan=True)
+    assert sorted(flat(served + list(after))) == list(range(SIZE))

@@ -58,6 +58,7 @@ class ModelPass:
     epoch: int
     position: int
     taken: int = 0
+    outlived: int = 0  # the longer passes that have ended within it
 
 
 class Epochs(RuleBasedStateMachine):
@@ -101,11 +102,15 @@ class Epochs(RuleBasedStateMachine):
     def end(self, ran_out):
         self.ended, _ = self.open.pop()
         if ran_out or self.ended.taken > 1:
-            self.open = [(this, iterator) for this, iterator in self.open if this.taken > 1]
+            for this, _ in self.open:
+                this.outlived += 1
+            self.open = [each for each in self.open if each[0].taken > 1 or each[0].outlived < 2]
 
     @rule(count=st.sampled_from([1, 2, 3, 99]), keep=st.booleans())
     def start_a_pass(self, count, keep):
         """With `keep` the loop goes on later. Without, this is a peek, a break or a whole pass."""
+        if self.asked:
+            self.open = [each for each in self.open if each[0].taken > 1]
         self.open.append((self.coming(), iter(self.sampler)))
         self.loaded, self.asked = None, False
         ran_out = self.take(*self.open[-1], count)
@@ -280,20 +285,59 @@ def test_an_inner_pass_leaves_the_outer_its_place(workers, inner):
     loader = loader_of(sampler, num_workers=workers)
     for taken, batch in enumerate(loader, 1):
         assert batch == expected[taken - 1]
-        if taken in (2, len(expected) - 1):
+        if taken in (1, 2, len(expected) - 1):
             inner(loader)
             assert rest_from(sampler.state_dict(taken)) == expected[taken:]
     assert list(loader) == epoch_of("counted", 1)
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_an_iterator_kept_from_a_peek_is_no_outer_pass(workers):
+@pytest.mark.parametrize("sets_epoch", [False, True])
+def test_an_iterator_kept_from_a_peek_does_not_hold_the_place_for_ever(workers, sets_epoch):
     sampler = counted()
     loader = loader_of(sampler, num_workers=workers)
     kept = iter(loader)
     next(kept)
+    sampler.set_epoch(0) if sets_epoch else list(loader)
     list(loader)
-    assert (sampler.epoch, rest_from(sampler.state_dict())) == (2, epoch_of("counted", 2))
+    assert rest_from(sampler.state_dict()) == epoch_of("counted", 1 if sets_epoch else 3)
+
+
+def test_closing_an_iterator_ends_its_pass():
+    sampler = counted()
+    batches = iter(sampler)
+    next(batches), next(batches)
+    batches.close()
+    assert (sampler.epoch, list(batches)) == (1, [])
+
+
+def test_restore_order_refuses_outputs_from_before_a_peek_at_another_epoch():
+    sampler = LengthBucketBatchSampler(range(24), LENGTHS, 3)
+    outputs = list(sampler)
+    next(iter(sampler))
+    with pytest.raises(ValueError, match="stopped after 1 of its 8 batches"):
+        sampler.restore_order(outputs)
+
+
+def test_the_state_of_a_wrapped_sampler_warns_that_it_has_no_place():
+    next(iter(DistributedBatchSampler(inner := counted(), 2, 0)))
+    with pytest.warns(UserWarning, match="only it knows"):
+        inner.state_dict()
+
+
+@pytest.mark.parametrize("taken", [2, 5])  # before and after the first snapshot within the epoch
+@pytest.mark.parametrize("grid_size", [None, 2])
+def test_a_loader_cannot_replay_its_batches_on_another_world_size(taken, grid_size):
+    def loader(size):
+        inner = LengthBucketBatchSampler(ShuffledSampler(24), LENGTHS, 2)
+        sampler = DistributedBatchSampler(inner, size, 0, grid_size=grid_size)
+        return loader_of(sampler, StatefulDataLoader, num_workers=1, snapshot_every_n_steps=3)
+
+    before, after = loader(2), loader(1)
+    list(islice(before, taken))
+    after.load_state_dict(before.state_dict())
+    with pytest.raises(ValueError, match="snapshot_every_n_steps=1"):
+        list(after)
 
 
 class Favourites:
@@ -325,6 +369,36 @@ def test_len_does_not_freeze_the_weights(build):
     len(sampler)
     stream.weights[0], stream.weights[23] = 0.0, 1.0
     assert sorted(flat(sampler)) == [1, 2, 3, 23]
+
+
+class Joined:
+    """A user's stream over other collections of indices."""
+
+    def __init__(self, **parts):
+        self.parts = parts
+
+    def __len__(self):
+        return 4
+
+    def __iter__(self):
+        return iter([int(index) for part in self.parts.values() for index in part])
+
+
+def test_len_does_not_freeze_what_lies_deeper_in_a_stream():
+    weights, some, others = torch.tensor([1.0] * 2 + [0.0] * 22).double(), [2], {3}
+    inner = WeightedRandomSampler(weights, 2, replacement=False)
+    sampler = budget(Joined(inner=inner, some=some, others=others))
+    changes = {
+        (1, 2, 3, 23): lambda: weights.copy_(
+            weights.index_fill(0, torch.tensor(23), 1) * (torch.arange(24) > 0)
+        ),
+        (1, 3, 9, 23): lambda: some.__setitem__(0, 9),
+        (1, 7, 9, 23): lambda: others.symmetric_difference_update({3, 7}),
+    }
+    for expected, change in changes.items():
+        len(sampler)
+        change()
+        assert tuple(sorted(flat(sampler))) == expected
 
 
 def test_len_does_not_freeze_a_list_or_a_mix():

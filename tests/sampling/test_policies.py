@@ -1,5 +1,6 @@
 """The general sampler, its policies, and its three short spellings."""
 
+import copy
 import tracemalloc
 
 import numpy as np
@@ -257,3 +258,30 @@ def test_bad_settings_are_named(options, error, message):
 def test_a_budget_needs_a_limit():
     with pytest.raises(TypeError, match="max_tokens or max_cost"):
         ol.Budget()
+
+
+@pytest.mark.parametrize(("name", "value"), [("seed", 5), ("shuffle", False)])
+def test_a_sharded_sampler_follows_the_settings_of_the_one_it_wraps(name, value):
+    def build(**options):
+        inner = ol.LengthBucketBatchSampler(range(40), range(40), 2, **options)
+        return ol.DistributedBatchSampler(inner, 2, 0)
+
+    sampler = build()
+    setattr(sampler.batch_sampler, name, value)
+    assert list(sampler) == list(build(**{name: value})) != list(build())
+
+
+def test_a_shallow_copy_has_settings_and_a_place_of_its_own():
+    inner = ol.LengthBucketBatchSampler(range(8), range(8), 2, shuffle=False)
+    sampler = ol.DistributedBatchSampler(inner, 2, 0)
+    twin = copy.copy(sampler)
+    twin.rank = 1
+    assert (list(twin), sampler.epoch) == ([[2, 3], [6, 7]], 0)
+    assert list(sampler) == [[0, 1], [4, 5]]
+    with pytest.raises(ValueError, match="rank"):
+        twin.rank = 2
+
+
+def test_a_regime_that_crops_does_not_overfill_a_pack():
+    sampler = ol.PackingBatchSampler(range(4), [9] * 4, 20, regime=ol.FixedLength(4))
+    assert list(map(len, sampler)) == [2, 2]

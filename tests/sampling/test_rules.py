@@ -26,7 +26,7 @@ def area(lengths):
 # Each policy, and whether it allows a batch of these lengths. Three samples always fit.
 ONE_FIELD = [
     (ol.Buckets(4), lambda n: len(n) <= 4),
-    (ol.Buckets(5, remainder="spread"), lambda n: len(n) <= 5),
+    (ol.Buckets(5), lambda n: len(n) <= 5),
     (ol.Budget(60), lambda n: len(n) * n.max() <= 60),
     (ol.Budget(cost=np.square, max_cost=1200), lambda n: len(n) * n.max() ** 2 <= 1200),
     (ol.Packs(60), lambda n: n.sum() <= 60),
@@ -257,3 +257,37 @@ def test_other_keys_are_refused_on_resuming():
     list(islice(saving, 2))
     with pytest.raises(ValueError, match="group_by has changed"):
         build(np.arange(40) % 3).load_state_dict(saving.state_dict(), replan=True)
+
+
+@pytest.mark.parametrize("rule", ["together", "apart"])
+def test_a_remainder_that_a_rule_overrides_is_warned_of(rule):
+    with pytest.warns(UserWarning, match="'spread' has no effect"):
+        ol.LengthBucketBatchSampler(range(3), [1, 2, 3], 2, remainder="spread", **{rule: [0, 1, 2]})
+
+
+def test_copies_stay_apart_in_few_batches_under_a_users_policy():
+    stream, lengths = [*range(300), *list(range(300, 308)) * 25], some_lengths(308, longest=500)
+    batches = list(ol.PlannedBatchSampler(stream, lengths, Fours(), apart="copies"))
+    assert all(len(set(batch)) == len(batch) for batch in batches)
+    assert len(batches) <= 1.2 * len(stream) / 4
+
+
+def test_a_list_of_keys_gives_the_same_batches_as_an_array():
+    keys, lengths = [7, 3, 5] * 10, some_lengths(30)
+    first, second = (
+        list(ol.LengthBucketBatchSampler(range(30), lengths, 4, group_by=each))
+        for each in (keys, np.array(keys))
+    )
+    assert first == second
+
+
+@pytest.mark.parametrize("policy", [ol.Buckets(2), ol.Budget(12), ol.Packs(12)])
+def test_a_group_over_the_limit_is_refused_when_the_sampler_is_built(policy):
+    with pytest.raises(ValueError, match="3 samples with together key 'b'"):
+        ol.PlannedBatchSampler(ol.ShuffledSampler(5), [5] * 5, policy, together=list("aabbb"))
+
+
+def test_a_key_that_never_fills_a_step_is_not_dropped_in_silence():
+    inner = ol.LengthBucketBatchSampler(range(12), [1] * 12, 2, group_by=list("a" * 8 + "b" * 4))
+    with pytest.warns(UserWarning, match="every sample of the group_by key 'b'"):
+        list(ol.DistributedBatchSampler(inner, 3, 0, same_group=True, tail="drop"))

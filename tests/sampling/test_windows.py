@@ -187,3 +187,15 @@ def test_skipping_in_a_window_is_warned_of():
     sampler = ol.TokenBudgetBatchSampler(range(500), lengths, 60, window=50, oversize="skip")
     with pytest.warns(UserWarning, match="skipping samples"):
         assert sorted(flat(sampler)) == [index for index in range(500) if index != 77]
+
+
+def test_drop_last_drops_only_in_the_last_window():
+    policy, keys = ol.Buckets(32, drop_last=True), np.arange(500) % 5
+    sampler = ol.PlannedBatchSampler(range(500), LENGTHS, policy, group_by=keys, window=128)
+    assert sorted(flat(sampler)) == list(range(384))
+
+
+def test_a_state_is_refused_if_the_stream_has_grown_beyond_its_window():
+    short, long = (ol.LengthBucketBatchSampler(range(n), LENGTHS, 4, window=40) for n in (300, 500))
+    with pytest.raises(ValueError, match="the stream yields other indices"):
+        long.load_state_dict(state_after(short, 3))

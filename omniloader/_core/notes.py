@@ -1,0 +1,49 @@
+"""What to warn of in a plan. The runner says each once, when the plan is served."""
+
+from omniloader._checks import Array
+from omniloader._core.plan import Plan
+from omniloader._core.planner import Planner
+from omniloader._core.rules import copies_crowd
+from omniloader._core.steps import queues
+
+
+def notes_on_batches(planner: Planner, plan: Plan, left_out: Array) -> list[str]:
+    notes = []
+    # Without a window, the sampler has said so when it was built.
+    if planner.limits.oversize == "skip" and len(left_out) and planner.window:
+        notes.append(f"skipping samples that do not fit {planner.limits}")
+    if not (planner.rules.apart or planner.rules.together) and copies_crowd(plan):
+        notes.append(
+            "copies of an oversampled index share a batch far more often than in random batches, "
+            "because they have the same length; pass apart='copies' to keep them apart"
+        )
+    return notes
+
+
+def notes_on_tail(
+    planner: Planner, batches: Plan, plan: Plan, left_over: Plan, whole_epoch: bool, changed: bool
+) -> list[str]:
+    grid = planner.grid
+    if whole_epoch and len(batches) and not len(plan):
+        raise ValueError(
+            f"tail='drop' leaves the epoch empty: its {len(batches)} batches make no whole step "
+            f"of {grid.size}; use tail='split', smaller batches or more data"
+        )
+    if len(left_over) and (grid.tail == "split" or (changed and not len(plan))):
+        return [
+            f"{len(left_over.indices)} samples are left out of this epoch, because too few "
+            f"remain to fill a step of {grid.size} batches"
+        ]
+    if grid.same_group and planner.rules.group_by and whole_epoch:
+        for key in sorted(queues(planner, left_over).keys() - queues(planner, plan).keys()):
+            return [
+                f"tail='drop' leaves out every sample of the group_by key "
+                f"{planner.rules.group_by.name(key)}, because it has fewer than {grid.size} "
+                "batches; use tail='split' or smaller batches"
+            ]
+    if len(plan) > len(batches) and planner.drops_last:
+        return [
+            "tail='split' makes short batches to even out the ranks, although drop_last=True; "
+            "pass tail='drop' to keep every batch full"
+        ]
+    return []
