@@ -185,7 +185,7 @@ def _layers(lengths: Array, keys: Array) -> Array:
     by_key, runs = runs_of(keys[rising])
     counts = np.diff(runs)
     most, places = counts.max(), np.arange(len(keys)) - np.repeat(runs[:-1], counts)
-    # Each key's samples are spread evenly over the layers. The longer they are, the later they start.
+    # Each key's samples are spread evenly over the layers. Longer ones start in a later layer.
     shifts = np.repeat(by_key[runs[:-1]] * most // len(keys), counts)
     layers = np.empty(len(keys), np.int64)
     layers[rising[by_key]] = (places * most + shifts) // np.repeat(counts, counts)
