@@ -121,7 +121,7 @@ def test_seconds_long_cells_and_other_code_pages(tmp_path):
         ("a.txt", "1\n".encode("utf-16"), None, "line 1: this is not UTF-8"),
         ("a.txt", "\n", None, "it holds no lengths"),
         ("a.txt.gz", "1\n", None, "bad gzip data"),
-        ("a.txt.gz", gzip.compress(b"1\n2\n")[:-6], None, "bad gzip data"),
+        ("a.txt.gz", gzip.compress(b"1\n2\n", mtime=0)[:-6], None, "bad gzip data"),
         ("a.csv", "a,b\n1,2\n", None, "line 2: choose the field"),
         ("a.csv", "a,b\n1,2\n", "c", "line 1: there is no field 'c' among ['a', 'b']"),
         ("a.csv", "Len,LEN\n1,2\n", "len", "line 1: more than one field"),
