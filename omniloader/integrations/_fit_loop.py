@@ -11,8 +11,6 @@ from typing import Any
 
 from omniloader.integrations._feeds import State
 
-_KEPT = "_omniloader_states"
-
 
 class FitLoop:
     """A view of `trainer.fit_loop`."""
@@ -58,18 +56,13 @@ class FitLoop:
     def is_resuming(self) -> bool:
         return self._loop.is_resuming
 
-    def keep_states(self) -> None:
-        """Keep the states that Lightning is loading. It may yet replace the loaders."""
-        if states := self._loop._combined_loader_states_to_load:
-            vars(self._loop)[_KEPT] = states
-
     def take_states(self) -> list[tuple[Any, State]]:
-        """Return each loader with its state in the checkpoint, and leave the loading to the caller.
+        """Return the checkpoint's states that are still to be loaded, each with its loader.
 
         Lightning never loads them after `estimated_stepping_batches`, or at an epoch's end.
         """
-        self.keep_states()
-        states, self._loop._combined_loader_states_to_load = vars(self._loop).pop(_KEPT, []), []
+        states = self._loop._combined_loader_states_to_load
+        self._loop._combined_loader_states_to_load = []
         stateful = [each for each in self.loaders if hasattr(each, "load_state_dict")]
         return list(zip(stateful, states, strict=True)) if len(states) == len(stateful) else []
 

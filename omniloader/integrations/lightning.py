@@ -108,7 +108,6 @@ class LightningLoader(FeedAttributes):
                 loop.resume_before(loop.epoch)
         else:
             self._saved = state
-            loop.keep_states()
 
     @property
     def _loop(self) -> FitLoop:

@@ -357,7 +357,7 @@ def test_peeks_and_the_sanity_check_change_nothing(tmp_path, make):
 
 @pytest.mark.parametrize("make", [*KINDS.values(), lambda: stream_of(endless=True)])
 def test_lr_find_uses_up_no_data(tmp_path, make):
-    options = {"max_steps": 12, "limit_val_batches": 0, "default_root_dir": tmp_path}
+    options = {"limit_train_batches": 3, "limit_val_batches": 0, "default_root_dir": tmp_path}
     model, trainer = Recorder(make), trainer_of(**options)
     loader = LightningLoader(make(), trainer)
     model.train_dataloader = lambda: loader
