@@ -32,11 +32,11 @@ def fit_units(
     def fit(order: Array, bounds: Array, opened: int) -> Array:
         """Place the units of each pool between two `bounds`, and return the batches' free seats."""
         seats = capacity[order]
-        if apart is not None:
+        if apart is not None and len(order):
             moved = _in_time(seats, counts[order], apart[order], bounds)
             order, seats = order[moved], seats[moved]
             # A unit that came forward must leave room for longer ones to join it, if any can.
-            lift = run_numbers(bounds) * seats.max(initial=0)
+            lift = run_numbers(bounds) * seats.max()
             seats = np.minimum.accumulate((seats + lift)[::-1])[::-1] - lift
         seats = np.maximum(seats, counts[order])
         batches, free = _first_fit(seats, counts[order], keys[order], np.diff(bounds).tolist())
@@ -68,8 +68,11 @@ def _in_time(capacity: Array, counts: Array, keys: Array, bounds: Array) -> Arra
     # Time is counted in batches, and runs on through the pools.
     time = np.append(0, np.cumsum(counts / capacity))
     opens, closes = (np.repeat(time[at], np.diff(bounds)) for at in (bounds[:-1], bounds[1:]))
-    due = np.clip(closes - to_come * (to_come > 1), opens, time[:-1])
-    return np.argsort(due, kind="stable")
+    due = closes - to_come * (to_come > 1)
+    # If a key cannot be in time anyway, short units that came forward would only get fewer seats.
+    too_late = np.logical_or.reduceat(due < opens, bounds[:-1])
+    stay = np.repeat(too_late & (capacity[bounds[:-1]] < capacity[bounds[1:] - 1]), np.diff(bounds))
+    return np.argsort(np.where(stay, time[:-1], np.clip(due, opens, time[:-1])), kind="stable")
 
 
 def _first_fit(

@@ -291,3 +291,22 @@ def test_a_key_that_never_fills_a_step_is_not_dropped_in_silence():
     inner = ol.LengthBucketBatchSampler(range(12), [1] * 12, 2, group_by=list("a" * 8 + "b" * 4))
     with pytest.warns(UserWarning, match="every sample of the group_by key 'b'"):
         list(ol.DistributedBatchSampler(inner, 3, 0, same_group=True, tail="drop"))
+
+
+@pytest.mark.parametrize(("policy", "fits"), ONE_FIELD)
+def test_rules_hold_where_many_pools_leave_batches_open(policy, fits):
+    lengths, random = some_lengths(600), np.random.RandomState(0)
+    for rules in ({"apart": random.randint(7, size=600)}, {"together": np.arange(600) // 3}):
+        sampler = ol.PlannedBatchSampler(range(600), lengths, policy, pool_size=20, **rules)
+        check(list(sampler), lengths, fits, rules)
+
+
+def test_labels_that_go_with_length_cost_few_extra_batches():
+    random = np.random.RandomState(0)
+    labels = random.randint(77, size=6400)
+    lengths = (random.lognormal(2, 0.4, 6400) * (1 + labels / 40)).astype(int) + 1
+    assert len(ol.LengthBucketBatchSampler(range(6400), lengths, 32, 50, apart=labels)) <= 204
+
+    lengths = random.lognormal(5, 0.8, 4000).astype(int) + 1
+    sampler = ol.TokenBudgetBatchSampler(range(4000), lengths, 8192, apart=lengths // 10)
+    assert len(sampler) <= 1.5 * np.bincount(lengths // 10).max()
