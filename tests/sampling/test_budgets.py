@@ -180,3 +180,8 @@ def test_one_repeated_index_does_not_shrink_the_pools():
 def test_bad_settings_are_named(lengths, options, message):
     with pytest.raises(ValueError, match=message):
         TokenBudgetBatchSampler(range(1), lengths, **options)
+
+
+def test_a_batch_may_reach_a_float_limit_whose_quotient_rounds_down():
+    assert 3 * 0.35 / 0.35 < 3
+    assert len(TokenBudgetBatchSampler(range(3), [0.35] * 3, max_tokens=3 * 0.35)) == 1

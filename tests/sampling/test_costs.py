@@ -203,3 +203,15 @@ def test_balance_refuses_what_it_cannot_share():
         ol.balance([8, 8], 2, ol.Buckets(1, drop_last=True))
     with pytest.warns(UserWarning, match="skipping 1 samples"):
         assert ol.balance([8, 9, 8], 2, ol.Packs(8, oversize="skip")) == [[[0]], [[2]]]
+
+
+def test_balance_can_give_each_rank_a_single_sample():
+    assert sorted(ol.balance([3, 4], 2, ol.Budget(8))) == [[[0]], [[1]]]
+
+
+def test_a_loose_second_limit_costs_no_packs():
+    lengths = some_lengths(500, longest=90)
+    plain, limited = (
+        ol.PackingBatchSampler(range(500), lengths, 100, max_batch_size=most) for most in (None, 99)
+    )
+    assert len(limited) == len(plain)

@@ -199,3 +199,9 @@ def test_a_state_is_refused_if_the_stream_has_grown_beyond_its_window():
     short, long = (ol.LengthBucketBatchSampler(range(n), LENGTHS, 4, window=40) for n in (300, 500))
     with pytest.raises(ValueError, match="the stream yields other indices"):
         long.load_state_dict(state_after(short, 3))
+
+
+def test_num_batches_splits_only_the_windows_that_can_be_split():
+    lengths = [60] * 20 + [1] * 20  # the first window's batches hold one sample each
+    sampler = ol.TokenBudgetBatchSampler(range(40), lengths, 60, window=20, num_batches=40)
+    assert sorted(sampler) == [[index] for index in range(40)]
