@@ -101,7 +101,10 @@ def as_indices(name: str, values: Any, size: int) -> Array:
     """Return `values` as an array of indices into `size` lengths."""
     array = np.asarray(values)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
-        raise TypeError(f"{name} must yield single integers, got {array[:3].tolist()}")
+        raise TypeError(
+            f"{name} must yield single integers, got {array[:3].tolist()}; "
+            "pass dataset indices, such as ShuffledSampler(len(dataset))"
+        )
     if array.size and not (array.min() >= 0 and array.max() < size):
         index = array[(array < 0) | (array >= size)][0]
         raise ValueError(

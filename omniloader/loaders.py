@@ -22,15 +22,15 @@ def make_loader(
 ) -> DataLoader[Any]:
     """Return a DataLoader of labelled token sequences that pads the least possible.
 
-    A batch is `(padded, lengths, mask, labels)`, as `pad_collate` makes it. Every pass reshuffles
-    the order of the batches, and their contents never change.
+    A batch is `(padded, lengths, mask, labels)`, as `pad_collate` makes it. Each loop over the
+    loader gives the batches in a new order, but the same samples always share a batch.
 
     Args:
         sequences: The token ids of each sample.
         labels: The integer label of each sample.
         batch_size: The most samples in a batch. There are `ceil(n / batch_size)` batches.
-        seed: Seeds the order of the batches, together with the epoch.
-        **dataloader_kwargs: Passed on, such as `num_workers` or `pin_memory`.
+        seed: The seed of the order of the batches. The epoch is mixed into it.
+        **dataloader_kwargs: Arguments for the `DataLoader`, such as `num_workers` or `pin_memory`.
 
     Examples:
         >>> loader = make_loader([[5, 6, 7], [1], [8, 9], [2, 3, 4, 5]], [0, 1, 0, 1], 2)
@@ -39,11 +39,11 @@ def make_loader(
     """
     for name in dataloader_kwargs.keys() & {"shuffle", "sampler", "drop_last", "collate_fn"}:
         raise TypeError(
-            f"make_loader decides {name} itself; to choose, give a DataLoader a "
-            "LengthBucketBatchSampler of your own"
+            f"make_loader decides {name} itself; to set it, build your own DataLoader with a "
+            "LengthBucketBatchSampler"
         )
     dataset = SequenceDataset(sequences, labels)
-    # Were ties left in index order, a file grouped by label would make one-class batches.
+    # Shuffle samples of equal length, or a file grouped by label would make one-class batches.
     scrambled: Any = permutation(len(dataset), seed=0)
     batch_sampler = LengthBucketBatchSampler(
         scrambled, dataset.lengths, batch_size, None, seed=seed, remainder="spread"

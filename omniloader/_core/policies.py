@@ -30,7 +30,7 @@ Oversize: TypeAlias = Literal["error", "skip", "alone", "split", "truncate"]
 
 
 class Policy(ABC):
-    """Decides who shares a batch. Subclass it and write `cut`.
+    """Decides which samples share a batch. Subclass it and write `cut`.
 
     A policy knows nothing of epochs, ranks or files. A batch that it makes may be split later, to
     even out the ranks or to keep a rule.
@@ -131,7 +131,7 @@ class Budget(_Limited):
         max_tokens: The limit on `count * padded length`, in the unit of the lengths. For several
             fields, give one limit for each.
         max_batch_size: The most samples in a batch.
-        regime: How the collator will pad, so that its padding counts. Give one, or one a field.
+        regime: How the collator will pad, so that its padding counts. Give one, or one per field.
         oversize: What happens to a sample over the limit. It is an `"error"`, is left out with one
             warning (`"skip"`), or is a batch of its own (`"alone"`). A `StreamLoader` can also
             `"split"` or `"truncate"` it, and counts what it skips instead of warning.
@@ -153,7 +153,7 @@ class Packs(_Limited):
     the sum of the samples' costs.
 
     Under one limit, there are never more packs than best-fit decreasing makes of the same pool.
-    Whole lengths are also packed by an exact search, which often reaches the lower bound.
+    Whole lengths are also packed by an exact search, which often finds the fewest packs.
 
     Examples:
         >>> Packs(10).cut([7, 5, 3, 3, 2])

@@ -10,9 +10,9 @@ from omniloader._checks import Array, whole_number
 
 
 def epoch_seed(seed: int, epoch: int, purpose: str) -> int:
-    """Return a 32-bit seed of its own for each run, epoch and use of randomness.
+    """Return a different 32-bit seed for each run, epoch and use of randomness.
 
-    Unlike `seed + epoch`, it keeps runs apart: seed 0 at epoch 1 is not seed 1 at epoch 0.
+    Use it instead of `seed + epoch`, which is the same for seed 0 at epoch 1 and seed 1 at epoch 0.
 
     Examples:
         >>> epoch_seed(0, 1, "augment") == epoch_seed(1, 0, "augment")

@@ -26,8 +26,8 @@ _FEW_ITEMS = 1000
 class SizedSampler(Protocol):
     """Anything that yields dataset indices and has a length: a torch sampler, a list, a `range`.
 
-    A stream may repeat indices or cover a subset. If it has an `epoch` attribute, that is the
-    epoch of the batch sampler over it.
+    It may repeat indices or cover only part of the dataset. If it has an `epoch` attribute, a batch
+    sampler takes its epoch from there.
     """
 
     def __iter__(self) -> Iterator[int]: ...

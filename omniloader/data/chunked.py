@@ -18,13 +18,13 @@ __all__ = ["ChunkedDataset"]
 class ChunkedDataset(Dataset[Any]):
     """A dataset whose samples are cut into pieces of at most `max_length`, losing no token.
 
-    Every value whose first axis has the sample's length is cut, and `position_ids` start again.
-    Other values go into every piece. A `StreamLoader` cuts samples in the same way.
+    Every value whose first axis has the sample's length is cut, and `position_ids` restart in each
+    piece. Other values go into every piece. A `StreamLoader` cuts samples in the same way.
 
     Args:
         dataset: Anything with `len` and integer indexing.
         lengths: The length of each of its samples.
-        max_length: The length of every piece but a sample's last.
+        max_length: The length of each piece. A sample's last piece may be shorter.
         overlap: The number of tokens at the end of a piece that also begin the next.
         truncate: Keep only each sample's first piece.
 
@@ -58,7 +58,7 @@ class ChunkedDataset(Dataset[Any]):
         if overlap >= max_length:
             raise ValueError(f"overlap must be below max_length={max_length}, got {overlap}")
         if overlap and truncate:
-            raise ValueError("overlap would have no effect: truncate=True keeps one piece a sample")
+            raise ValueError("overlap would have no effect: truncate=True keeps only one piece")
         self.dataset = dataset
         self._whole, self._stride = whole.astype(np.int64), max_length - overlap
         excess = np.maximum(self._whole - max_length, 0)

@@ -54,7 +54,8 @@ def sequence_lengths(
     """
     if isinstance(key, list):
         raise TypeError(
-            f"key names one value, got {key}; for several, return a tuple from a function"
+            f"key names one value, got {key}; to measure several, pass a function that returns a "
+            "tuple, such as lambda sample: (sample['source'], sample['target'])"
         )
     if isinstance(axis, bool) or not isinstance(axis, Integral):
         raise TypeError(f"axis must be an integer, got {axis!r}")

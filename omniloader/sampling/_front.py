@@ -24,7 +24,7 @@ class BatchSamplerFront(Sampler[list[int]]):
     """The methods and attributes of every batch sampler.
 
     Attributes:
-        sampler: The stream, behind a `set_epoch` that also reaches this batch sampler.
+        sampler: A view of the index stream. Its `set_epoch` also sets this batch sampler's epoch.
         lengths: The lengths, as an array.
         batch_size: The size of every batch but the last, or `None` where sizes vary.
     """
@@ -70,11 +70,11 @@ class BatchSamplerFront(Sampler[list[int]]):
         return self.runner.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next pass. From now on, passes no longer count as epochs."""
+        """Set the epoch of the next loop. After that, the sampler stops counting epochs itself."""
         self.runner.stream.set_epoch(epoch)
 
     def __len__(self) -> int:
-        """Return the number of batches in the whole of `epoch`, with any served before a resume."""
+        """Return the number of batches in the epoch, including any served before a resume."""
         return self.runner.length()
 
     @override
@@ -82,32 +82,33 @@ class BatchSamplerFront(Sampler[list[int]]):
         return self.runner.iterator()
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
-        """Return the place in the run, as a small dict of plain values.
+        """Return the position in the run, as a small dict of plain values.
 
         Args:
-            consumed: How many batches the loop has taken from the current pass. Give it whenever
-                a plain DataLoader has workers, because they draw ahead of the loop.
+            consumed: How many batches the current loop has taken. Pass it whenever a plain
+                DataLoader has workers, because they fetch ahead of the loop.
         """
         return self.runner.save(consumed)
 
     def load_state_dict(self, state: Mapping[str, Any], *, replan: bool = False) -> None:
-        """Make the next pass the rest of the saved epoch. No skipped sample is read.
+        """Make the next loop continue from the saved position. Skipped samples are not read.
 
         Args:
             state: What `state_dict` returned, on any rank of any world size.
-            replan: Accept another batch size, budget, policy or grid than the saved one, and plan
-                the samples that were not yet served under the new settings.
+            replan: Allow the batch size, budget, policy or `grid_size` to differ from the saved
+                one. The rest of the epoch is then batched with the new settings.
 
         Raises:
-            ValueError: The state is damaged, foreign or newer, or is from the middle of another
-                plan. The sampler is then as it was.
+            ValueError: The state is damaged, is not a batch sampler's, or is from a newer release.
+                Or it was saved in the middle of an epoch with other data or settings. The sampler
+                is left unchanged.
         """
         self.runner.load(state, replan)
 
     def costliest(self, k: int = 1) -> list[list[int]]:
         """Return the coming epoch's `k` costliest batches. Try them first to find memory errors.
 
-        Under `DistributedBatchSampler` they are this rank's.
+        A `DistributedBatchSampler` looks only at this rank's batches.
         """
         count, this = whole_number("k", k), self.runner.coming_pass()
         found: list[tuple[float, list[int]]] = []
@@ -121,12 +122,12 @@ class BatchSamplerFront(Sampler[list[int]]):
     def restore_order(self, outputs: Iterable[Any]) -> list[Any]:
         """Return the per-sample outputs of the last pass, ordered by dataset index.
 
-        A sample that the pass skipped or dropped gets `None`, so that the others keep their
-        places. A resumed pass gives the samples that it served, and no `None`. Under
-        `DistributedBatchSampler` every rank must call it, and gets all ranks' outputs.
+        A sample that was skipped or dropped gets `None`, so that the others keep their positions.
+        After a resume, the result holds only the samples served since then, and no `None`. With a
+        `DistributedBatchSampler`, call it on every rank. Each gets the outputs of all ranks.
 
         Args:
-            outputs: For each batch of the pass, a list or tensor with one entry a sample.
+            outputs: For each batch of the pass, a list or tensor with one entry per sample.
         """
         last, outputs, share = self.runner.passes.last, list(outputs), self.runner.share
         if any(isinstance(output, Mapping | tuple) for output in outputs):

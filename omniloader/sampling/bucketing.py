@@ -14,12 +14,13 @@ __all__ = ["LengthBucketBatchSampler", "SizedSampler"]
 
 
 class LengthBucketBatchSampler(PlannedBatchSampler):
-    """Sort each pool of the stream by length, and cut it into batches of `batch_size`.
+    """Make batches of `batch_size` samples that have similar lengths.
 
-    It is short for a `PlannedBatchSampler` with `Buckets`, and takes the arguments of both. In
-    place of `pool_size` it has `bucket_multiplier`, the number of batches in a pool. `None` pools
-    the whole epoch. That pads the least, but then only samples of equal length change batches
-    between epochs.
+    It sorts a pool of samples by length, and cuts it into batches. `bucket_multiplier` is the
+    number of batches in a pool, and replaces `pool_size`. With `None`, the whole epoch is one pool.
+    That pads the least, but then only samples of equal length change batches between epochs.
+
+    The other arguments are those of `PlannedBatchSampler` and `Buckets`.
 
     Examples:
         >>> list(LengthBucketBatchSampler(range(5), [9, 1, 8, 2, 50], 2, shuffle=False))
@@ -27,7 +28,7 @@ class LengthBucketBatchSampler(PlannedBatchSampler):
     """
 
     # It has no `drop_last` attribute on purpose. Given one, Accelerate would drop whole batches
-    # besides, and Lightning would try to rebuild this sampler for prediction.
+    # as well, and Lightning would try to rebuild this sampler for prediction.
 
     def __init__(
         self,

@@ -15,9 +15,9 @@ __all__ = ["TokenBudgetBatchSampler"]
 
 
 class TokenBudgetBatchSampler(PlannedBatchSampler):
-    """Make the fewest batches whose `count * padded length` is at most `max_tokens`.
+    """Make the fewest batches that hold at most `max_tokens` each, including their padding.
 
-    It is short for a `PlannedBatchSampler` with a `Budget`, and takes the arguments of both.
+    The arguments are those of `PlannedBatchSampler` and `Budget`.
 
     Examples:
         >>> list(TokenBudgetBatchSampler(range(6), [2, 6, 2, 3, 5, 2], 12, shuffle=False))

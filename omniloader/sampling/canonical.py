@@ -57,7 +57,7 @@ def covered_canonical_groups(dp_rank: int, dp_size: int, grid_size: int) -> list
 
 
 class CanonicalGroupBatchSampler(Sampler[list[int]]):
-    """Join the next window of each group's sampler, in group order, into one batch."""
+    """Join the next indices from each group's sampler, in group order, into one batch."""
 
     def __init__(self, samplers: Sequence[Any]) -> None:
         self.samplers = list(samplers)
@@ -65,7 +65,7 @@ class CanonicalGroupBatchSampler(Sampler[list[int]]):
             raise ValueError("samplers is empty; give one sampler for each group")
 
     def __len__(self) -> int:
-        """Return the groups' length which, as in Megatron, counts samples and not batches."""
+        """Return the number of samples, not of batches, as Megatron does."""
         return len(self.samplers[0])
 
     @override
@@ -89,13 +89,13 @@ def build_canonical_group_batch_sampler(
 
     Args:
         dataloader_type: `"single"` reads in order, and starts every pass at `consumed_samples`.
-            `"cyclic"` shuffles by epoch, and each pass carries on from the last.
+            `"cyclic"` shuffles by epoch, and each pass continues where the last one stopped.
         dataset: Only its size is used, rounded down to a multiple of `micro_batch_size`.
         consumed_samples: How many samples all ranks together have trained on.
         micro_batch_size: The global micro-batch size, a multiple of `grid_size`.
         grid_size: From `canonical_grid_size`.
         groups: From `covered_canonical_groups`.
-        data_sharding: For `"cyclic"`, whether each group keeps to its own block of the dataset.
+        data_sharding: For `"cyclic"`, whether each group reads only its own block of the dataset.
         drop_last: Must be true: an incomplete micro-batch would break the alignment.
     """
     one_of("dataloader_type", dataloader_type, ("single", "cyclic"))
@@ -140,9 +140,10 @@ def build_canonical_mimo_data_loader(
     collate_fn: Callable[[list[Any]], Any] | None,
     persistent_workers: bool,
 ) -> DataLoader[Any] | None:
-    """Return the DataLoader of rank `dp_rank` in a module of `dp_size`; `None` for no dataset.
+    """Return the DataLoader for rank `dp_rank` of a module that has `dp_size` ranks.
 
-    The other arguments are those of `build_canonical_group_batch_sampler` and of `DataLoader`.
+    If `dataset` is `None`, so is the result. The other arguments are those of
+    `build_canonical_group_batch_sampler` and of `DataLoader`.
     """
     if dataset is None:
         return None

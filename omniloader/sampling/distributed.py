@@ -24,23 +24,24 @@ __all__ = ["DistributedBatchSampler"]
 
 @PlannedBatchSampler.register  # programs test for that class to recognise any of our samplers
 class DistributedBatchSampler(BatchSamplerFront):
-    """Batch globally, then shard: every rank makes the same plan, and serves its part of it.
+    """Share the batches of a batch sampler among ranks, so that each sample is used once.
 
-    Batches are grouped into steps of `grid_size`, and a rank takes `grid_size // num_replicas`
-    consecutive batches of each. So a step holds the same samples in the same order on every
-    world size that divides the grid. Ranks need not communicate.
+    Every rank plans the same batches, so the ranks need not communicate. The batches are grouped
+    into optimizer steps of `grid_size`, and each rank takes `grid_size // num_replicas` consecutive
+    batches of a step. A step therefore holds the same samples in the same order on every world
+    size that divides `grid_size`.
 
     Args:
-        batch_sampler: One of our batch samplers, over the whole, unsharded stream.
+        batch_sampler: One of omniloader's batch samplers, over the whole dataset.
         num_replicas: The number of data-parallel ranks; by default, the process group's size.
         rank: This process's rank among them; by default, its rank in the process group.
         grid_size: The number of batches in a step; by default, `num_replicas`.
-        concatenate: Serve a rank's batches of a step as one, instead of one after another.
+        concatenate: Join a rank's batches of each step into one batch.
         balance: Group batches of similar cost, so that no rank waits long. With `False`, or if
-            the batch sampler does not shuffle, steps take the batches as they come.
-        tail: Where the batches do not make whole steps, `"split"` splits some, `"drop"` leaves
-            random ones out, and `"uneven"` lets the ranks' counts differ.
-        same_group: Give all batches of a step one `group_by` key.
+            the batch sampler does not shuffle, each step takes the next batches in order.
+        tail: What to do if the batches do not fill the last step. `"split"` splits some batches,
+            `"drop"` leaves random ones out, and `"uneven"` gives some ranks fewer batches.
+        same_group: Make all batches of a step have the same `group_by` key.
 
     Examples:
         >>> from omniloader import LengthBucketBatchSampler
@@ -98,7 +99,7 @@ class DistributedBatchSampler(BatchSamplerFront):
     def step_totals(self, values: ArrayLike) -> Array:
         """Return the sum of `values` over all ranks' samples, for each step of the pass.
 
-        Call it after `set_epoch` and before the loop. A resumed pass starts at entry 0.
+        Call it after `set_epoch` and before the loop. After a resume, entry 0 is the next step.
 
         Args:
             values: A number for each sample by dataset index, such as its count of target tokens.
@@ -118,10 +119,10 @@ class DistributedBatchSampler(BatchSamplerFront):
         return totals[len(totals) if this.cursor.finished else served :]
 
     def verify(self) -> None:
-        """Check that all ranks hold the same plan and place. Every rank must call it.
+        """Check that all ranks have the same batches and position. Every rank must call it.
 
         Raises:
-            RuntimeError: On every rank, saying what differs.
+            RuntimeError: The ranks differ. It is raised on every rank, and says what differs.
         """
         this, planner = self.runner.this_pass(), self.runner.planner
         first_step = this.cursor.position // this.share.per_step
@@ -140,7 +141,10 @@ class DistributedBatchSampler(BatchSamplerFront):
         places = gather_from_ranks((self.num_replicas, self.rank), self.num_replicas)
         for size in {size for size, _ in places}:
             if len({rank for each, rank in places if each == size}) < size:
-                raise RuntimeError(f"some share has no rank: (num_replicas, rank) are {places}")
+                raise RuntimeError(
+                    "some batches go to no process, because a rank is missing; the processes have "
+                    f"(num_replicas, rank) = {places}"
+                )
 
 
 def _check_shardable(batch_sampler: PlannedBatchSampler) -> None:
@@ -153,8 +157,8 @@ def _check_shardable(batch_sampler: PlannedBatchSampler) -> None:
         raise ValueError("batch_sampler is sharded already; wrap it only once")
     if (shards := batch_sampler.runner.stream.shard_count(whole=True)) > 1:
         raise ValueError(
-            f"the stream is already sharded among {shards} ranks, so it would be sharded twice; "
-            "give the batch sampler a whole stream, such as ShuffledSampler(size)"
+            f"the index stream is already sharded among {shards} ranks, so it would be sharded "
+            "twice; give the batch sampler all indices, such as ShuffledSampler(len(dataset))"
         )
 
 

@@ -24,12 +24,12 @@ __all__ = [
 
 
 class MixingStrategy(ABC):
-    """A mix of datasets, as a pure function of the epoch. Subclass it and write `target_counts`.
+    """Decides how datasets are mixed in each epoch. Subclass it and write `target_counts`.
 
     Args:
         sizes: The size of each dataset, in the order of their concatenation.
-        seed: Seeds every draw, together with the epoch.
-        subsample: For each dataset, how to draw from it; `None` draws anew each epoch.
+        seed: The seed of all random choices. The epoch is mixed into it.
+        subsample: For each dataset, a `SubsampleConfig`, or `None` for a new draw in each epoch.
     """
 
     def __init__(
@@ -59,7 +59,7 @@ class MixingStrategy(ABC):
 
     @abstractmethod
     def target_counts(self, epoch: int) -> list[int]:
-        """Return how many samples to draw from each dataset, where no `effective_size` is set."""
+        """Return how many samples to draw from each dataset. An `effective_size` overrides it."""
 
     def epoch_indices(self, epoch: int) -> list[int]:
         """Return the epoch's indices into the concatenated datasets."""
@@ -103,7 +103,7 @@ class MixingStrategy(ABC):
 
 
 class ProportionalStrategy(MixingStrategy):
-    """Every sample of every dataset, once."""
+    """Use every sample of every dataset once in each epoch."""
 
     @override
     def target_counts(self, epoch: int) -> list[int]:
@@ -111,7 +111,9 @@ class ProportionalStrategy(MixingStrategy):
 
 
 class TemperatureStrategy(MixingStrategy):
-    """`sum(sizes)` samples, shared by `size ** (1 / temperature)`: hotter is more equal.
+    """Give each dataset a share in proportion to `size ** (1 / temperature)`.
+
+    A higher temperature makes the shares more equal. An epoch has `sum(sizes)` samples.
 
     Examples:
         >>> TemperatureStrategy([900, 100], temperature=2.0).target_counts(0)
@@ -134,7 +136,7 @@ class TemperatureStrategy(MixingStrategy):
 
 
 class AnnealedTemperatureStrategy(MixingStrategy):
-    """A temperature mix whose temperature moves linearly over `num_epochs`, and is then held."""
+    """A `TemperatureStrategy` whose temperature changes linearly over the first `num_epochs`."""
 
     def __init__(
         self,
@@ -164,7 +166,9 @@ class AnnealedTemperatureStrategy(MixingStrategy):
 
 
 class FixedWeightStrategy(MixingStrategy):
-    """`epoch_size` samples (default `sum(sizes)`), shared by `weights` (default equal).
+    """Give each dataset a share of the samples in proportion to its weight.
+
+    By default the weights are equal, and `epoch_size` is `sum(sizes)`.
 
     Examples:
         >>> FixedWeightStrategy([900, 100], weights=[1, 3], epoch_size=200).target_counts(0)
@@ -193,7 +197,10 @@ class FixedWeightStrategy(MixingStrategy):
 
 
 class RoundRobinStrategy(MixingStrategy):
-    """`samples_per_dataset` (default: the smallest size) from each, taking turns."""
+    """Take a sample from each dataset in turn, until each has given `samples_per_dataset`.
+
+    By default that is the size of the smallest dataset.
+    """
 
     def __init__(
         self,

@@ -15,9 +15,9 @@ __all__ = ["PackingBatchSampler"]
 
 
 class PackingBatchSampler(PlannedBatchSampler):
-    """Make few packs whose lengths sum to at most `max_tokens`, for `PackedCollator`.
+    """Group samples into packs of at most `max_tokens`, which `PackedCollator` joins into rows.
 
-    It is short for a `PlannedBatchSampler` with `Packs`, and takes the arguments of both.
+    The arguments are those of `PlannedBatchSampler` and `Packs`.
 
     Examples:
         >>> sorted(PackingBatchSampler(range(5), [7, 5, 3, 3, 2], 10))

@@ -1,4 +1,4 @@
-"""The general batch sampler: any stream, cut by any policy."""
+"""The general batch sampler, which takes any index stream and any policy."""
 
 import warnings
 from abc import ABC
@@ -35,23 +35,23 @@ class PlannedBatchSampler(BatchSamplerFront, ABC):
     """A batch sampler that plans each epoch from lengths alone.
 
     Args:
-        sampler: The stream of indices that an epoch holds.
+        sampler: Yields the dataset indices of an epoch, such as `ShuffledSampler(len(dataset))`.
         lengths: Each sample's length by dataset index, of shape `(n,)` or `(n, fields)`. Tokens,
             frames and seconds all work.
-        policy: Who shares a batch: `Buckets`, `Budget`, `Packs` or a `Policy` of your own. Only a
-            subclass that writes `cut` may leave it out.
-        pool_size: How many samples the policy cuts at once. `None` pools the whole epoch or
-            window. If over 1% of the stream are repeats, a budget or packs then pool about 100
-            batches, so that the copies do not all meet.
+        policy: Decides which samples share a batch: `Buckets`, `Budget`, `Packs` or a `Policy` of
+            your own. Only a subclass that overrides `cut` may leave it out.
+        pool_size: How many samples are sorted and batched together. A larger pool pads less and is
+            less random. With `None`, it is the whole epoch or window. But if over 1% of the indices
+            are repeats, a budget or packs use about 100 batches, so that the copies spread out.
         num_batches: Split batches until every epoch has this many. An epoch that needs more is an
             error.
-        window: Plan this many positions of the stream at a time, and not the whole epoch at once.
-        group_by: A key for each sample. A batch holds one key only.
-        together: A key for each sample. Samples with one key share a batch, side by side.
-        apart: A key for each sample. No two samples with one key share a batch. `"copies"` keeps
-            the copies of a repeated index apart.
+        window: Plan this many samples at a time, instead of the whole epoch at once.
+        group_by: A key for each sample. All samples in a batch have the same key.
+        together: A key for each sample. Samples with the same key share a batch, side by side.
+        apart: A key for each sample. Samples with the same key never share a batch. Pass
+            `"copies"` to keep the copies of a repeated index apart.
         shuffle: Whether to shuffle the batches across the epoch or window.
-        seed: Seeds the shuffle, and a torch random sampler, together with the epoch.
+        seed: The seed of that shuffle, and of a torch random sampler. The epoch is mixed into it.
 
     Examples:
         >>> from omniloader import Budget
@@ -105,9 +105,9 @@ class PlannedBatchSampler(BatchSamplerFront, ABC):
         super().__init__(Runner(stream, planner))
 
     def cut(self, lengths: Array) -> tuple[ArrayLike, ArrayLike]:
-        """Decide who shares a batch, as `Policy.cut` does. By default, ask the policy.
+        """Decide which samples share a batch, as `Policy.cut` does. By default, ask the policy.
 
-        A subclass that writes it gets a whole epoch or window at once, rounded by the regime.
+        If you override it, it gets the lengths of a whole epoch or window, rounded by the regime.
         """
         planner = self.runner.planner
         return cut_by_policy(planner.policy, widened(np.asarray(lengths)), planner.pool_size)

@@ -19,13 +19,13 @@ __all__ = ["OmniSampler", "ShuffledSampler", "SizedSampler"]
 
 
 class ShuffledSampler(ArrayStream):
-    """A permutation of `range(size)` for each epoch. It never shards.
+    """Yield `range(size)` in a new random order for each epoch. Every rank gets all indices.
 
     Args:
         size: The number of samples.
-        seed: Seeds the order, together with the epoch.
-        lazy: Compute the order piece by piece, and never hold it. It is another order than the
-            usual one. Use it with a batch sampler's `window=`, for datasets of any size.
+        seed: The seed of the order. The epoch is mixed into it.
+        lazy: Compute the order piece by piece, instead of holding it in memory. The order differs
+            from that of `lazy=False`. Use it with a batch sampler's `window` for a huge dataset.
 
     Examples:
         >>> sampler = ShuffledSampler(5)
@@ -57,14 +57,15 @@ class OmniSampler(ArrayStream):
     """The indices that a mixing strategy draws from concatenated datasets.
 
     Like `DistributedSampler`, it takes its rank from an initialised process group, and gives
-    each rank an equal share. `DistributedBatchSampler` reads it whole, unless a rank was given.
+    each rank an equal share. Inside a `DistributedBatchSampler` it yields all indices instead,
+    unless you pass `num_replicas` or `rank`.
 
     Args:
-        strategy: The mix.
+        strategy: Says how many samples each dataset contributes.
         epoch: The first epoch.
         num_replicas: The number of ranks.
         rank: This process's rank.
-        drop_last: Make shares equal by trimming the epoch, instead of wrapping round.
+        drop_last: Make the ranks' shares equal by dropping indices, instead of repeating some.
 
     Examples:
         >>> from omniloader import RoundRobinStrategy

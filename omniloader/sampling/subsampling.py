@@ -13,12 +13,12 @@ __all__ = ["ExhaustionPolicy", "SubsampleConfig"]
 
 
 class ExhaustionPolicy(Enum):
-    """What one epoch's draw has to do with the last one's."""
+    """Whether an epoch's samples depend on those that earlier epochs used."""
 
     FRESH = "fresh"
-    """Draw anew each epoch."""
+    """Draw a new random subset in each epoch."""
     EXHAUST = "exhaust"
-    """Carry on through the dataset across epochs, before any sample is used again."""
+    """Continue where the last epoch stopped, so that every sample is used before any repeats."""
 
 
 @dataclass(frozen=True)
@@ -28,10 +28,10 @@ class SubsampleConfig:
     Attributes:
         replacement: Draw each sample independently, so that samples may repeat.
         policy: Whether an epoch starts afresh, or where the last one stopped.
-        effective_size: How many samples to draw, whatever the strategy says.
-        sample_weights: One weight for each sample; zero is never drawn. Without `replacement`,
-            a sample repeats only when the draw exceeds the samples of weight above zero.
-            Under `EXHAUST`, weights only set the order in which samples come.
+        effective_size: How many samples to draw. It overrides the strategy's count.
+        sample_weights: One weight for each sample. A sample of weight zero is never drawn. Without
+            `replacement`, none repeats until all of weight above zero have been drawn. With
+            `EXHAUST`, the weights only set the order of the samples.
     """
 
     replacement: bool = False
