@@ -9,19 +9,10 @@ from torch.nn.functional import conv1d, cross_entropy, pad
 from trl import SFTConfig, SFTTrainer
 
 from omniloader import Concat, DynamicCollator, NativeLength, PackedCollator, Pad
+from tests.integrations.trainers import SMALL
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-# Large weights make a leak between samples, or from padding, far larger than rounding errors.
-SMALL = {
-    "vocab_size": 50,
-    "hidden_size": 16,
-    "intermediate_size": 32,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 2,
-    "initializer_range": 0.5,
-}
 CAUSAL = {
     "llama": lambda: hf.LlamaConfig(**SMALL),
     "gpt2": lambda: hf.GPT2Config(**SMALL),

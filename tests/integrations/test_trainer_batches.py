@@ -14,6 +14,7 @@ import torch
 from transformers import Trainer, TrainerCallback
 
 from omniloader import (
+    Buckets,
     DistributedBatchSampler,
     DynamicCollator,
     LengthBucketBatchSampler,
@@ -126,6 +127,7 @@ def every_epoch_is_evaluated_and_saved(folder):
     )
     trainer.train()
     barrier()
+    assert sampler.epoch == 3
     counts = check_run(trainer.model.seen, varying, 4)
     logs = [(log["epoch"], log["eval_held_out_loss"]) for log in trainer.state.log_history[:-1]]
     assert logs == [(epoch, pytest.approx((SIZE - 1) / 2)) for epoch in (1, 2, 3, 4)]
@@ -245,6 +247,20 @@ def resumes_from_one_process(folder):
     take_turn(folder, 1)
 
 
+# After so many steps on one process, these have one sample left.
+ALMOST_DONE = {
+    13: lambda: LengthBucketBatchSampler(range(SIZE), LENGTHS, 2, shuffle=False),
+    26: lambda: stream().replace(policy=Buckets(1)),
+}
+
+
+def one_sample_is_left_for_two_ranks(folder):
+    for steps, build in ALMOST_DONE.items():
+        with pytest.warns(UserWarning, match="1 samples .* left out"):
+            _, log = run(folder, build(), folder / f"checkpoint-{steps}", max_steps=steps + 3)
+        assert [int(epoch) for epoch in log.epochs] == [1, 1, 1]
+
+
 def uneven_ranks_are_refused(folder):
     batches = LengthBucketBatchSampler(range(SIZE), LENGTHS, 9)
     for uneven in (DistributedBatchSampler(batches, tail="uneven"), stream(tail="uneven")):
@@ -266,7 +282,8 @@ def bare_trainer(folder, batch_sampler, **options):
         def get_train_dataloader(self):
             return self.accelerator.prepare(loader_of(batch_sampler))
 
-    return Bare(Recorder(), arguments(folder, **SAVING | options), train_dataset=DATASET)
+    options |= SAVING | {"accelerator_config": {"even_batches": False}}
+    return Bare(Recorder(), arguments(folder, **options), train_dataset=DATASET)
 
 
 def bare_loaders_are_refused(folder):
@@ -281,6 +298,7 @@ def bare_loaders_are_refused(folder):
 ON_TWO = [
     *ON_ANY_RANKS,
     resumes_from_one_process,
+    one_sample_is_left_for_two_ranks,
     uneven_ranks_are_refused,
     the_users_own_sharding_is_kept,
     bare_loaders_are_refused,
@@ -289,6 +307,9 @@ ON_TWO = [
 
 def test_two_processes(tmp_path):
     take_turn(tmp_path / "resumes_from_one_process", 0)
+    for steps, build in ALMOST_DONE.items():
+        folder = tmp_path / "one_sample_is_left_for_two_ranks"
+        run(folder, build(), max_steps=steps, save_strategy="steps")
     assert_passed(python(__file__, tmp_path, ranks=2), ON_TWO, 2)
     take_turn(tmp_path / "resumes_from_one_process", 2)
 
@@ -343,6 +364,46 @@ def test_the_latest_checkpoint_and_a_second_run(tmp_path):
     trainer.train()
     planned = at_epoch(DistributedBatchSampler(varying()), 0)
     assert trainer.model.seen == planned[:5] * 2
+
+
+def test_a_subclass_may_wrap_the_loader_and_read_ahead(tmp_path):
+    class Ahead:
+        def __init__(self, loader):
+            self.loader = loader
+
+        def __len__(self):
+            return len(self.loader)
+
+        def __iter__(self):
+            return iter([*self.loader.__iter__()])
+
+    def wrapping(**options):
+        trainer = recording(tmp_path, varying(), **options)
+        own = trainer.get_train_dataloader
+        trainer.get_train_dataloader = lambda: Ahead(own())
+        return trainer
+
+    whole, resumed = wrapping(**SAVING), wrapping()
+    whole.train()
+    resumed.train(str(tmp_path / "checkpoint-3"))
+    check_run(whole.model.seen, varying, 3)
+    assert resumed.model.seen == whole.model.seen[3:]
+
+
+def test_evaluating_within_an_epoch_on_the_training_sampler(tmp_path):
+    def evaluating(**options):
+        sampler = DistributedBatchSampler(varying())
+        trainer = recording(tmp_path, sampler, num_train_epochs=2, **options)
+        trainer.eval_dataset, trainer.eval_batch_sampler = DATASET, lambda dataset: sampler
+        trainer.args.eval_strategy, trainer.args.eval_steps = "steps", 4
+        trainer.args.eval_on_start = True
+        return trainer
+
+    whole, resumed = evaluating(**SAVING), evaluating()
+    whole.train()
+    resumed.train(str(tmp_path / "checkpoint-24"))
+    assert check_run(whole.model.seen, varying, 2)[0] < 24 < len(whole.model.seen)
+    assert resumed.model.seen == whole.model.seen[24:]
 
 
 def test_mistakes_are_refused(tmp_path):

@@ -19,10 +19,10 @@ from tests.helpers import flat, python
 from tests.integrations.common import from_all_ranks
 from tests.integrations.trainers import (
     IS_RECENT,
-    ONE_STEP,
     PROCESS,
     ROWS,
     TEXTS,
+    WHOLE_EPOCH,
     arguments,
     assert_passed,
     assert_same_gradient,
@@ -86,7 +86,7 @@ def tensor_and_data_parallelism(folder):
     gradient = gradient_of(loss, whole)
     for batches in (packs, stream):
         model = sharded(folder)
-        trainer = trainer_of(folder, model, batches, gradient_accumulation_steps=50, **ONE_STEP)
+        trainer = trainer_of(folder, model, batches, **WHOLE_EPOCH)
         output = trainer.predict(TEXTS)
         assert output.metrics["test_loss"] == pytest.approx(loss.item(), rel=1e-5)
         assert len(output.predictions) == len(ROWS)
@@ -102,7 +102,7 @@ def tensor_and_data_parallelism(folder):
 def peers_count_their_targets_once(folder):
     model = tiny_model()
     expected = gradient_of(run_apart(model)[1], model)
-    trainer = trainer_of(folder, model, packs, InPairs, gradient_accumulation_steps=50, **ONE_STEP)
+    trainer = trainer_of(folder, model, packs, InPairs, **WHOLE_EPOCH)
     assert_same_gradient(gradient_from(trainer), expected)
 
 

@@ -32,9 +32,9 @@ from tests.helpers import ROOT, python, run_page
 from tests.integrations.common import DATASET, SAMPLERS, SIZE
 from tests.integrations.trainers import (
     IS_RECENT,
-    ONE_STEP,
     ROWS,
     TEXTS,
+    WHOLE_EPOCH,
     arguments,
     assert_passed,
     assert_same_gradient,
@@ -54,7 +54,6 @@ from tests.integrations.trainers import (
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-WHOLE_EPOCH = ONE_STEP | {"gradient_accumulation_steps": 50}
 singles = over_tokens(LengthBucketBatchSampler, 1)
 
 
@@ -231,6 +230,25 @@ def test_loss_masks_reach_the_collator(tmp_path, as_dataset, name, collator, bat
     targets = torch.cat([batch["labels"][batch["labels"] >= 0] for batch in seen])
     assert sorted(targets.tolist()) == sorted(row[-1] for row in ROWS)
     assert not {name, "note"} & seen[0].keys()
+
+
+def test_a_batch_without_targets_adds_nothing(tmp_path):
+    model = tiny_model(
+        "bert",
+        hf.AutoModelForTokenClassification,
+        hidden_dropout_prob=0.0,
+        attention_probs_dropout_prob=0.0,
+    )
+    tagged = [
+        {"input_ids": row, "labels": [i or -100] * len(row)} for i, row in enumerate(ROWS[:2])
+    ]
+    loss = model(**{key: torch.tensor([own]) for key, own in tagged[1].items()}).loss
+    expected = gradient_of(loss, model)
+    trainer = trainer_of(tmp_path, model, DynamicCollator(), singles, tagged, **WHOLE_EPOCH)
+    trainer.args.logging_nan_inf_filter = False
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(loss.item())
+    assert_same_gradient(gradient_from(trainer), expected)
+    assert trainer.state.log_history[-1]["train_loss"] == pytest.approx(loss.item())
 
 
 def test_the_trainers_own_batches_get_the_models_names_too(tmp_path):

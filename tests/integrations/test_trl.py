@@ -23,6 +23,7 @@ from tests.integrations.trainers import (
     ONE_STEP,
     PROCESSES,
     ROWS,
+    WHOLE_EPOCH,
     arguments,
     assert_passed,
     assert_same_gradient,
@@ -40,7 +41,6 @@ from tests.integrations.trainers import (
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-WHOLE_EPOCH = ONE_STEP | {"gradient_accumulation_steps": 50}
 SHARE = len(ROWS) // PROCESSES
 ONE_BATCH = ONE_STEP | {"per_device_train_batch_size": SHARE, "per_device_eval_batch_size": SHARE}
 

@@ -4,7 +4,7 @@ import os
 import sys
 from contextlib import contextmanager
 from pathlib import Path
-from warnings import catch_warnings, simplefilter
+from warnings import catch_warnings, filterwarnings, simplefilter
 
 import torch
 import torch.distributed as dist
@@ -46,6 +46,7 @@ ROWS = [
 TEXTS = Dataset.from_dict({"input_ids": ROWS, "labels": ROWS, "note": ["x"] * len(ROWS)})
 # One step of this optimizer subtracts the gradient from the weights.
 ONE_STEP = {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0.0, "max_steps": 1}
+WHOLE_EPOCH = ONE_STEP | {"gradient_accumulation_steps": 50}
 
 
 def tiny_model(name="llama", auto=hf.AutoModelForCausalLM, attention=None, **options):
@@ -162,6 +163,7 @@ def run_as_rank(checks, test_module):
     for check in checks:
         with catch_warnings():
             simplefilter("ignore")
+            filterwarnings("error", "could not check")
             check(Path(sys.argv[1]) / check.__name__)
         print(f"passed {check.__name__}\n", end="", flush=True)
     barrier()

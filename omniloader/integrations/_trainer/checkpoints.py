@@ -8,7 +8,7 @@ from typing import Any
 from accelerate.utils import gather_object
 from transformers import TrainerState
 
-from omniloader.integrations._feeds import SamplerFeed
+from omniloader.integrations._feeds import Feed, SamplerFeed
 from omniloader.integrations._loader import sharded
 from omniloader.integrations._trainer.loaders import Loader
 
@@ -46,11 +46,16 @@ def resume(loader: Loader, checkpoint: Path, replan: bool) -> int:
             f"cannot resume from {checkpoint}: {error}. To start the epoch again instead, set "
             "ignore_data_skip=True"
         ) from None
-    loader.first_epoch = state["epoch"]
-    # On other ranks, too few samples may be left of an unfinished epoch to make a step.
-    is_spent = isinstance(feed, SamplerFeed) and feed.length(state["epoch"]) == feed.position
-    loader.first_epoch += state["finished"] or is_spent
+    loader.first_epoch = state["epoch"] + (state["finished"] or _is_spent(feed))
     return trainer_state.global_step
+
+
+def _is_spent(feed: Feed) -> bool:
+    """Say, and warn, if too few samples are left of the epoch to make a step on these ranks."""
+    if not isinstance(feed, SamplerFeed):
+        return False  # a stream finds that out when it is read
+    runner = feed.batch_sampler.runner
+    return next(runner.coming_pass().serve(runner.tell), None) is None
 
 
 def _kind(loader: Loader) -> str:

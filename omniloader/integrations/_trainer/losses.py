@@ -94,8 +94,12 @@ class WeightedSteps:
             # The ranks' gradients are averaged, and should be added.
             loss, weight = compute_loss(*args, **kwargs), share * self._processes
             if isinstance(loss, tuple):
-                return loss[0] * weight, *loss[1:]
-            return loss * weight
+                return _weighed(loss[0], weight), *loss[1:]
+            return _weighed(loss, weight)
 
         with on_its_own(trainer), swapped(trainer, compute_loss=weighted_loss):
             return self._training_step(model, inputs, num_items_in_batch)
+
+
+def _weighed(loss: Tensor, weight: Tensor) -> Tensor:
+    return torch.where(weight > 0, loss, 0) * weight  # the mean of no targets is NaN

@@ -52,9 +52,10 @@ class Training(ExitStack):
         methods = {name: partial(each, getattr(trainer, name)) for name, each in wrappers.items()}
         self.enter_context(swapped(trainer, **methods))
 
-    def _begin(self, own: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    def _begin(self, own: Callable[..., Any], args: Any, given: Any, *rest: Any) -> tuple[Any, ...]:
         """Resume, and return the Trainer's own values with our counts of epochs and steps."""
-        trainer, loader, values = self._trainer, self.loader, own(*args, **kwargs)
+        trainer, values = self._trainer, own(args, given, *rest)
+        loader = given if isinstance(given, Loader) else self.loader  # a subclass may wrap ours
         if loader is None:
             warnings.warn(
                 "omniloader's batches are not used, because a subclass's get_train_dataloader() "
@@ -71,13 +72,13 @@ class Training(ExitStack):
         callbacks[:] = schedule, *callbacks, last
         self.callback(trainer.remove_callback, schedule)
         self.callback(trainer.remove_callback, last)
-        self.enter_context(swapped(trainer.args, ignore_data_skip=True))  # until `on_train_begin`
+        self.enter_context(swapped(args, ignore_data_skip=True))  # until `on_train_begin`
         self._steps = WeightedSteps(trainer)
         self.enter_context(swapped(trainer, training_step=self._steps))
         self._wrap(get_batch_samples=self._batches_of_step, save_model=partial(self._save, loader))
 
         steps = 2 * max(schedule.max_steps, done) + 1  # an epoch may outgrow its count
-        batches = values[5] and steps * trainer.args.gradient_accumulation_steps  # or no length
+        batches = values[5] and steps * args.gradient_accumulation_steps  # or no length
         return schedule.passes, steps, *values[2:5], batches, schedule.max_steps
 
     def _batches_of_step(
