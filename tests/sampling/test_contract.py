@@ -15,6 +15,7 @@ from tests.helpers import (
     SAMPLERS,
     STREAMS,
     at_epoch,
+    copies_may_meet,
     drawn,
     flat,
     length_lists,
@@ -41,6 +42,7 @@ class Counting:
         return iter(random.Random(self.draws).sample(range(self.size), self.size))
 
 
+@copies_may_meet
 @every_sampler
 @settings(max_examples=60)
 @given(streams, length_lists(60))
