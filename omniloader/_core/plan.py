@@ -36,10 +36,14 @@ class Plan:
     def batches(self, start: int = 0) -> Iterator[list[int]]:
         """Yield the served batches from number `start` on, each as a new list."""
         for at in range(start, len(self), _BATCHES_AT_ONCE):
-            part = self.serving(self.order[at : at + _BATCHES_AT_ONCE]).joined()
-            indices = part.indices.tolist()
-            for first, stop in pairwise(part.offsets.tolist()):
-                yield indices[first:stop]
+            yield from self.serving(self.order[at : at + _BATCHES_AT_ONCE])._as_lists()
+
+    def _as_lists(self) -> list[list[int]]:
+        starts, sizes = self.offsets[self.order], self.sizes
+        if (sizes == sizes[0]).all():  # NumPy makes the lists twice as fast as slicing does
+            return self.indices.take(starts[:, None] + np.arange(sizes[0])).tolist()
+        indices = self.indices.take(ranges(starts, sizes)).tolist()
+        return [indices[first:stop] for first, stop in pairwise(offsets_of(sizes).tolist())]
 
     def serving(self, order: Array) -> "Plan":
         return Plan(self.indices, self.offsets, order)

@@ -123,6 +123,7 @@ class Planner:
             if skipped.any():
                 indices, lengths = indices[~skipped], lengths[~skipped]
         order, offsets = self._cut(indices, lengths)
+        del lengths  # saves a quarter of the peak memory
         return self.ordered(indices.take(order), offsets, seed)
 
     def ordered(self, indices: Array, offsets: Array, seed: int) -> Plan:

@@ -15,6 +15,7 @@ from omniloader._core.sorting import runs_of
 
 _MANY_MEETINGS = 20
 _FAR_MORE_OFTEN = 5
+_SAMPLES_TO_CHECK = 50_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,7 +121,9 @@ def copies_crowd(plan: Plan) -> bool:
         return pairs(np.unique(values, return_counts=True)[1])
 
     size = len(plan.indices)
-    if extra_copies(plan.indices) < _MANY_MEETINGS:
+    # Most epochs have no copies, and some of the batches are enough to see that.
+    some = plan.serving(plan.order[:: 1 + size // _SAMPLES_TO_CHECK]).joined()
+    if extra_copies(some.indices) < _MANY_MEETINGS:
         return False
     met = equal_pairs(run_numbers(plan.offsets) * size * 4 + small_keys(plan.indices))
     by_chance = equal_pairs(plan.indices) * pairs(np.diff(plan.offsets)) / pairs(np.array(size))

@@ -161,6 +161,15 @@ def test_copies_that_crowd_are_warned_of_once_and_random_meetings_are_not():
     assert len(apart) <= 1.02 * len(crowded)
 
 
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_copies_that_crowd_are_found_in_a_large_epoch(shuffle):
+    # Only the longest samples repeat, so they fill the last batches of the sorted epoch.
+    stream = np.append(np.arange(200_000), np.tile(np.arange(199_000, 200_000), 3))
+    sampler = ol.LengthBucketBatchSampler(stream, range(200_000), 16, None, shuffle=shuffle)
+    with pytest.warns(UserWarning, match="apart='copies'"):
+        next(iter(sampler))
+
+
 def test_apart_still_saves_most_of_the_padding():
     lengths, labels = some_lengths(3000, longest=200), some_lengths(3000, 1, longest=77)
 
