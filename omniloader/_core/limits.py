@@ -91,7 +91,7 @@ class Limits:
 
     def capacities(self, room: Array, most: int) -> Array:
         """Return the size, 1 to `most`, of the largest padded batch that each sample can lead."""
-        capacity = np.full(len(room), min(self.max_batch_size or most, most))
+        capacity = np.broadcast_to(min(self.max_batch_size or most, most), len(room))
         if self.max_tokens is not None:
             capacity = np.minimum(capacity, _times_within(room, self.max_tokens, most))
         if self.max_cost is not None:
@@ -168,4 +168,4 @@ def _times_within(sizes: Array, limit: float | tuple[float, ...], most: int) -> 
     count += (count + 1) * sizes <= limit
     count -= count * sizes > limit
     count = count if count.ndim == 1 else count.min(axis=1)
-    return np.clip(count, 1, most).astype(np.int64)
+    return count.clip(1, most, out=count).astype(np.int64)

@@ -33,17 +33,20 @@ _LARGEST_EXACT = 1 << 20  # its bit sets are as long as the capacity
 def pack_lengths(lengths: Array, capacity: float) -> tuple[Array, Array]:
     """Return the order and offsets of few packs. An oversize sample stays alone."""
     by_length = sort_pools(lengths)
-    rising = lengths[by_length]
-    firsts = np.append(0, np.flatnonzero(rising[1:] != rising[:-1]) + 1)
-    values, counts = rising[firsts], np.diff(firsts, append=len(lengths))
+    values, counts = _histogram(lengths[by_length])
     patterns = pack_histogram(values[::-1].tolist(), counts[::-1].tolist(), capacity)
     seats = chain.from_iterable(pattern * repeats for pattern, repeats in patterns)
-    ranks = len(values) - 1 - np.fromiter(seats, np.int64, len(lengths))
+    ranks = len(values) - 1 - np.fromiter(seats, np.int32, len(lengths))
     # Samples of one length take that length's seats in stream order.
     order = np.empty(len(lengths), np.int64)
     order[runs_of(ranks)[0]] = by_length
     sizes = np.repeat([len(pattern) for pattern, _ in patterns], [n for _, n in patterns])
     return order, offsets_of(sizes)
+
+
+def _histogram(rising: Array) -> tuple[Array, Array]:
+    firsts = np.append(0, np.flatnonzero(rising[1:] != rising[:-1]) + 1)
+    return rising[firsts], np.diff(firsts, append=len(rising))
 
 
 def pack_histogram(values: list[Any], counts: list[int], capacity: float) -> Patterns:
