@@ -246,7 +246,7 @@ def on_a_real_rank():
         (DistributedBatchSampler(bucketed(seed=rank)), r"seed: by rank, \[0, 1\]"),
         (DistributedBatchSampler(SAMPLERS["bucket"](range(60), LENGTHS + rank)), "lengths"),
         (DistributedBatchSampler(SAMPLERS["bucket"](ShuffledSampler(60, rank), LENGTHS)), "stream"),
-        (DistributedBatchSampler(bucketed(), 2, 0), "no rank"),
+        (DistributedBatchSampler(bucketed(), 2, 0), "a rank is missing"),
     ]:
         with pytest.raises(RuntimeError, match=message):
             sampler.verify()
