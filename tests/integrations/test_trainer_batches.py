@@ -12,6 +12,7 @@ from itertools import accumulate
 import pytest
 import torch
 from transformers import Trainer, TrainerCallback
+from transformers.utils import is_accelerate_available
 
 from omniloader import (
     Buckets,
@@ -291,7 +292,9 @@ def bare_loaders_are_refused(folder):
         bare_trainer(folder, DistributedBatchSampler(SAMPLERS["budget"]())).train()
     bare_trainer(folder, varying(num_batches=20)).train()
     barrier()
-    with pytest.raises(RuntimeError, match="resuming epoch 1"):
+    # Before 1.15, Accelerate's skip_first_batches forgets the epoch and asks for epoch 0.
+    epoch = 1 if is_accelerate_available("1.15.0") else 0
+    with pytest.raises(RuntimeError, match=f"resuming epoch {epoch}"):
         bare_trainer(folder, varying(num_batches=20)).train(str(folder / "checkpoint-11"))
 
 
