@@ -19,7 +19,7 @@ import numpy as np
 
 from omniloader._checks import Array
 from omniloader._core.plan import offsets_of
-from omniloader._core.sorting import runs_of, sort_pools
+from omniloader._core.sorting import run_offsets, runs_of, sort_pools
 
 Patterns: TypeAlias = list[tuple[tuple[int, ...], int]]  # (one pack's lengths, how many packs)
 
@@ -33,7 +33,8 @@ _LARGEST_EXACT = 1 << 20  # its bit sets are as long as the capacity
 def pack_lengths(lengths: Array, capacity: float) -> tuple[Array, Array]:
     """Return the order and offsets of few packs. An oversize sample stays alone."""
     by_length = sort_pools(lengths)
-    values, counts = _histogram(lengths[by_length])
+    runs = run_offsets(lengths[by_length])
+    values, counts = lengths[by_length[runs[:-1]]], np.diff(runs)
     patterns = pack_histogram(values[::-1].tolist(), counts[::-1].tolist(), capacity)
     seats = chain.from_iterable(pattern * repeats for pattern, repeats in patterns)
     ranks = len(values) - 1 - np.fromiter(seats, np.int32, len(lengths))
@@ -42,11 +43,6 @@ def pack_lengths(lengths: Array, capacity: float) -> tuple[Array, Array]:
     order[runs_of(ranks)[0]] = by_length
     sizes = np.repeat([len(pattern) for pattern, _ in patterns], [n for _, n in patterns])
     return order, offsets_of(sizes)
-
-
-def _histogram(rising: Array) -> tuple[Array, Array]:
-    firsts = np.append(0, np.flatnonzero(rising[1:] != rising[:-1]) + 1)
-    return rising[firsts], np.diff(firsts, append=len(rising))
 
 
 def pack_histogram(values: list[Any], counts: list[int], capacity: float) -> Patterns:

@@ -39,11 +39,12 @@ class Plan:
             yield from self.serving(self.order[at : at + _BATCHES_AT_ONCE])._as_lists()
 
     def _as_lists(self) -> list[list[int]]:
-        starts, sizes = self.offsets[self.order], self.sizes
+        sizes = self.sizes
         if (sizes == sizes[0]).all():  # NumPy makes the lists twice as fast as slicing does
-            return self.indices.take(starts[:, None] + np.arange(sizes[0])).tolist()
-        indices = self.indices.take(ranges(starts, sizes)).tolist()
-        return [indices[first:stop] for first, stop in pairwise(offsets_of(sizes).tolist())]
+            return self.indices.take(self.offsets[self.order, None] + np.arange(sizes[0])).tolist()
+        joined = self.joined()
+        indices = joined.indices.tolist()
+        return [indices[first:stop] for first, stop in pairwise(joined.offsets.tolist())]
 
     def serving(self, order: Array) -> "Plan":
         return Plan(self.indices, self.offsets, order)

@@ -39,9 +39,13 @@ def runs_of(keys: Array) -> tuple[Array, Array]:
         order = low[sort_pools(keys[low] >> 16)]
     else:
         order = np.argsort(keys, kind="stable") if keys.min(initial=0) < 0 else sort_pools(keys)
-    ordered = keys[order]
+    return order, run_offsets(keys[order])
+
+
+def run_offsets(ordered: Array) -> Array:
+    """Return the offsets of each run of equal values."""
     changes = np.flatnonzero(ordered[1:] != ordered[:-1]) + 1
-    return order, np.concatenate([[0], changes, [len(keys)]]) if len(keys) else np.arange(1)
+    return np.concatenate([[0], changes, [len(ordered)]]) if len(ordered) else np.arange(1)
 
 
 def tile(lengths: Array, offsets: Array, groups: Array) -> Array:
