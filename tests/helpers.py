@@ -95,7 +95,8 @@ def partitions(items):
 
 def python(*args, ranks=0, check=True, cwd=None):
     """Run Python, under torchrun on loopback if `ranks` is given."""
-    env = os.environ | {"PYTHONPATH": str(ROOT), "ACCELERATE_USE_CPU": "1"}
+    paths = os.pathsep.join(map(str, (ROOT, ROOT / "tests/rank_startup")))
+    env = os.environ | {"PYTHONPATH": paths, "ACCELERATE_USE_CPU": "1"}
     if sys.platform == "linux":
         env["GLOO_SOCKET_IFNAME"] = "lo"
     launch = (
