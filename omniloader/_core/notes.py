@@ -1,10 +1,16 @@
 """What to warn of in a plan. The runner says each once, when the plan is served."""
 
+import numpy as np
+
 from omniloader._checks import Array
 from omniloader._core.plan import Plan
 from omniloader._core.planner import Planner
 from omniloader._core.rules import copies_crowd
 from omniloader._core.steps import queues
+
+_MANY_LONE = 10
+_SHARE_LONE = 0.05
+_NEARLY_ALL = 0.9
 
 
 def notes_on_batches(planner: Planner, plan: Plan, left_out: Array) -> list[str]:
@@ -17,7 +23,27 @@ def notes_on_batches(planner: Planner, plan: Plan, left_out: Array) -> list[str]
             "copies of an oversampled index share a batch far more often than in random batches, "
             "because they have the same length; pass apart='copies' to keep them apart"
         )
+    if key := _key_left_alone(planner, plan):
+        notes.append(
+            f"many batches hold only one sample, because the apart key {key} is too common: each "
+            "of its samples needs another batch; use smaller batches, or fewer samples of that key"
+        )
     return notes
+
+
+def _key_left_alone(planner: Planner, plan: Plan) -> str | None:
+    """Name an `apart` key that is in nearly every batch, and often alone in one that has room."""
+    many, is_lone = max(_MANY_LONE, _SHARE_LONE * len(plan)), np.diff(plan.offsets) == 1
+    if not planner.rules.apart or np.count_nonzero(is_lone) < many:
+        return None
+    keys = planner.rules.apart.at(plan.indices)
+    codes, counts = np.unique(keys, return_counts=True)
+    commonest = codes[counts.argmax()]
+    has_room = planner.limits.fullness(planner.room(plan.indices), plan.offsets) <= 0.5
+    left_alone = np.count_nonzero(is_lone & has_room & (keys[plan.offsets[:-1]] == commonest))
+    if left_alone < many or counts.max() < _NEARLY_ALL * len(plan):
+        return None
+    return planner.rules.apart.name(commonest)
 
 
 def notes_on_tail(

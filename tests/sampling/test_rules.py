@@ -170,6 +170,20 @@ def test_copies_that_crowd_are_found_in_a_large_epoch(shuffle):
         next(iter(sampler))
 
 
+@pytest.mark.parametrize("policy", [ol.Buckets(16), ol.Budget(80), ol.Packs(80)], ids=repr)
+def test_a_key_that_leaves_many_samples_alone_is_named(policy):
+    labels = ["common"] * 400 + [str(i % 100) for i in range(200)]
+    sampler = ol.PlannedBatchSampler(ol.ShuffledSampler(600), [5] * 600, policy, apart=labels)
+    with pytest.warns(UserWarning, match="apart key 'common' is too common"):
+        assert sorted(flat(sampler)) == list(range(600))
+
+
+def test_samples_that_fill_a_batch_alone_are_not_blamed_on_their_key():
+    lengths, labels = [80] * 50 + [5] * 32, [0] * 50 + list(range(1, 33))
+    sampler = ol.TokenBudgetBatchSampler(ol.ShuffledSampler(82), lengths, 80, apart=labels)
+    assert Counter(map(len, sampler)) == {1: 50, 16: 2}
+
+
 def test_apart_still_saves_most_of_the_padding():
     lengths, labels = some_lengths(3000, longest=200), some_lengths(3000, 1, longest=77)
 
