@@ -82,8 +82,8 @@ def _parser() -> argparse.ArgumentParser:
         "--max-tokens",
         type=number,
         action="append",
-        help="also try token budgets and packing with this limit; repeat it to give each field "
-        "its own",
+        help="also try token budgets and packing with this limit, in the unit of the lengths; "
+        "repeat it to give each field its own",
     )
     add("--ranks", type=int, help="also show how long this many ranks wait for each other")
     add(

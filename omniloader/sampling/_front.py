@@ -133,10 +133,12 @@ class BatchSamplerFront(Sampler[list[int]]):
         if any(isinstance(output, Mapping | tuple) for output in outputs):
             raise TypeError("each of outputs must be a list or tensor; restore one field at a time")
         batches = list(last.batches()) if last else []
-        if [len(output) for output in outputs] != [len(batch) for batch in batches]:
+        sizes = [len(batch) for batch in batches]
+        if len(outputs) != len(sizes) or [len(output) for output in outputs] != sizes:
             raise ValueError(
-                f"outputs must hold one entry for each sample of the last pass's {len(batches)} "
-                f"batches, batch by batch; got {len(outputs)} batches, or batches of other sizes"
+                f"outputs must be a list of the last pass's {len(batches)} batches, not joined, "
+                f"each with one entry for each sample; got {len(outputs)} items"
+                + (", but of other sizes" if len(outputs) == len(batches) else "")
             )
         if last and last.served < len(batches) and last.epoch != self.runner.passes.whole_epoch:
             raise ValueError(

@@ -211,6 +211,10 @@ def test_restore_order(build):
     assert torch.stack(sampler.restore_order(outputs)).tolist() == list(range(0, 400, 10))
     with pytest.raises(ValueError, match="one entry for each sample"):
         sampler.restore_order(outputs[1:])
+    with pytest.raises(ValueError, match=r"not joined.*got 40 items$"):
+        sampler.restore_order(torch.cat(outputs))
+    with pytest.raises(ValueError, match="of other sizes"):
+        sampler.restore_order([output[1:] for output in outputs])
     with pytest.raises(TypeError, match="one field at a time"):
         sampler.restore_order([tuple(output) for output in outputs])
 
