@@ -63,7 +63,13 @@ def _deal(loads: Array, limits: Array, apart: Array | None) -> tuple[Array, Arra
     while len(waiting):
         count = max(1, int(np.ceil((loads[waiting].sum(axis=0) / limits).max())))
         if apart is not None:
-            count = max(count, int(np.diff(runs_of(apart[waiting])[1]).max()))
+            by_key, runs = runs_of(apart[waiting])
+            commonest = np.diff(runs).argmax()
+            first = by_key[runs[commonest] : runs[commonest + 1]]
+            count = max(count, len(first))
+            if 2 * len(first) > count:
+                # Dealt later, this key would be turned down by most packs, which hold it already.
+                waiting = np.append(waiting[first], np.delete(waiting, first))
         keys = None if apart is None else apart[waiting] * count
         placed, places = _fill(loads[waiting], limits, keys, count)
         samples.append(waiting[placed])

@@ -178,6 +178,16 @@ def test_a_key_that_leaves_many_samples_alone_is_named(policy):
         assert sorted(flat(sampler)) == list(range(600))
 
 
+@pytest.mark.filterwarnings("ignore:many batches hold only one sample")
+@pytest.mark.parametrize("share", [0.1, 0.2, 0.6])
+def test_a_common_key_costs_few_packs_beyond_the_bound(share):
+    lengths, random = some_lengths(3000, longest=100), np.random.RandomState(1)
+    labels = np.where(random.rand(3000) < share, 0, random.randint(1, 200, 3000))
+    packs = list(ol.PackingBatchSampler(ol.ShuffledSampler(3000), lengths, 400, apart=labels))
+    check(packs, lengths, lambda n: n.sum() <= 400, {"apart": labels})
+    assert len(packs) <= 1.02 * max(np.sum(labels == 0), lengths.sum() / 400)
+
+
 def test_samples_that_fill_a_batch_alone_are_not_blamed_on_their_key():
     lengths, labels = [80] * 50 + [5] * 32, [0] * 50 + list(range(1, 33))
     sampler = ol.TokenBudgetBatchSampler(ol.ShuffledSampler(82), lengths, 80, apart=labels)
