@@ -53,6 +53,13 @@ def met_before(batch_of: Array, keys: Array) -> Array:
     return order[1:][np.diff(pairs[order]) == 0]
 
 
+def where_commonest(keys: Array) -> Array:
+    """Return the positions of the key that occurs most often."""
+    by_key, runs = runs_of(keys)
+    longest = np.diff(runs).argmax()
+    return by_key[runs[longest] : runs[longest + 1]]
+
+
 def _deal(loads: Array, limits: Array, apart: Array | None) -> tuple[Array, Array]:
     """Open as many packs as the lower bound asks, fill them, and repeat with what is left."""
     shares = (loads / limits).max(axis=1)
@@ -63,9 +70,7 @@ def _deal(loads: Array, limits: Array, apart: Array | None) -> tuple[Array, Arra
     while len(waiting):
         count = max(1, int(np.ceil((loads[waiting].sum(axis=0) / limits).max())))
         if apart is not None:
-            by_key, runs = runs_of(apart[waiting])
-            commonest = np.diff(runs).argmax()
-            first = by_key[runs[commonest] : runs[commonest + 1]]
+            first = where_commonest(apart[waiting])
             count = max(count, len(first))
             if 2 * len(first) > count:
                 # Dealt later, this key would be turned down by most packs, which hold it already.

@@ -3,6 +3,7 @@
 import numpy as np
 
 from omniloader._checks import Array
+from omniloader._core.dealing import where_commonest
 from omniloader._core.plan import Plan
 from omniloader._core.planner import Planner
 from omniloader._core.rules import copies_crowd
@@ -33,15 +34,17 @@ def notes_on_batches(planner: Planner, plan: Plan, left_out: Array) -> list[str]
 
 def _key_left_alone(planner: Planner, plan: Plan) -> str | None:
     """Name an `apart` key that is in nearly every batch, and often alone in one that has room."""
+    if not planner.rules.apart:
+        return None
     many, is_lone = max(_MANY_LONE, _SHARE_LONE * len(plan)), np.diff(plan.offsets) == 1
-    if not planner.rules.apart or np.count_nonzero(is_lone) < many:
+    if np.count_nonzero(is_lone) < many:
         return None
     keys = planner.rules.apart.at(plan.indices)
-    codes, counts = np.unique(keys, return_counts=True)
-    commonest = codes[counts.argmax()]
+    positions = where_commonest(keys)
+    commonest = keys[positions[0]]
     has_room = planner.limits.fullness(planner.room(plan.indices), plan.offsets) <= 0.5
     left_alone = np.count_nonzero(is_lone & has_room & (keys[plan.offsets[:-1]] == commonest))
-    if left_alone < many or counts.max() < _NEARLY_ALL * len(plan):
+    if left_alone < many or len(positions) < _NEARLY_ALL * len(plan):
         return None
     return planner.rules.apart.name(commonest)
 

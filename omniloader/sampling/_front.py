@@ -134,6 +134,7 @@ class BatchSamplerFront(Sampler[list[int]]):
             raise TypeError("each of outputs must be a list or tensor; restore one field at a time")
         batches = list(last.batches()) if last else []
         sizes = [len(batch) for batch in batches]
+        # Compare the counts first, because the items of joined outputs may have no length.
         if len(outputs) != len(sizes) or [len(output) for output in outputs] != sizes:
             raise ValueError(
                 f"outputs must be a list of the last pass's {len(batches)} batches, not joined, "
