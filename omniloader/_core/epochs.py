@@ -1,7 +1,7 @@
-"""An epoch as a chain of stretches: the steps that are planned at once.
+"""An epoch as a chain of sections: the steps that are planned at once.
 
-An epoch in memory is one stretch. With windows, a stretch is one window's batches together with
-those that the stretch before had left over. A change of settings ends a stretch early, and its
+An epoch in memory is one section. With windows, a section is one window's batches together with
+those that the section before had left over. A change of settings ends a section early, and its
 unserved batches begin the next.
 """
 
@@ -29,7 +29,7 @@ class Order(Protocol):
 
 
 @dataclass(frozen=True)
-class Leg:
+class Phase:
     """From `step` on, `planner` rules. It took over the unserved batches, or cut them anew."""
 
     planner: Planner
@@ -38,21 +38,21 @@ class Leg:
 
 
 @dataclass(frozen=True)
-class Route:
-    """How to find a stretch again without planning the windows before it.
+class Bookmark:
+    """How to find a section again without planning the windows before it.
 
-    At the first leg's step, `read` positions of the stream had been planned, and of the window
+    At the first phase's step, `read` positions of the stream had been planned, and of the window
     before them the last `held` batches of each queue were left over.
     """
 
-    legs: tuple[Leg, ...]
+    phases: tuple[Phase, ...]
     read: int = 0
     held: tuple[tuple[int, int], ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
-class Stretch:
-    route: Route
+class Section:
+    bookmark: Bookmark
     step: int  # the number of its first step in the epoch
     plan: Plan  # its batches, step by step
     left_over: Plan
@@ -64,7 +64,7 @@ class Stretch:
 
     @property
     def planner(self) -> Planner:
-        return self.route.legs[-1].planner
+        return self.bookmark.phases[-1].planner
 
     @property
     def end(self) -> int:
@@ -87,83 +87,83 @@ class Epoch:
     order: Order
     _extras: dict[Planner, dict[int, int]] = field(default_factory=dict)
 
-    def first(self, planner: Planner) -> Stretch:
-        return self._open(Route((Leg(planner),)), 0, NO_BATCHES, 0)
+    def first(self, planner: Planner) -> Section:
+        return self._open(Bookmark((Phase(planner),)), 0, NO_BATCHES, 0)
 
-    def following(self, stretch: Stretch) -> Stretch:
-        route = stretch.route
-        if stretch.shortcut:
-            held = queues(stretch.planner, stretch.left_over).items()
+    def following(self, section: Section) -> Section:
+        bookmark = section.bookmark
+        if section.shortcut:
+            held = queues(section.planner, section.left_over).items()
             counts = tuple((key, len(queue)) for key, queue in held if len(queue))
-            route = Route((Leg(stretch.planner, stretch.end),), stretch.read, counts)
-        return self._open(route, stretch.end, stretch.left_over, stretch.read)
+            bookmark = Bookmark((Phase(section.planner, section.end),), section.read, counts)
+        return self._open(bookmark, section.end, section.left_over, section.read)
 
-    def onwards(self, stretch: Stretch) -> Iterator[Stretch]:
-        yield stretch
-        while not stretch.last:
-            yield (stretch := self.following(stretch))
+    def onwards(self, section: Section) -> Iterator[Section]:
+        yield section
+        while not section.last:
+            yield (section := self.following(section))
 
-    def find(self, route: Route, step: int) -> Stretch:
-        """Return the stretch that holds `step`, or the last one."""
-        start, *changes = route.legs
+    def find(self, bookmark: Bookmark, step: int) -> Section:
+        """Return the section that holds `step`, or the last one."""
+        start, *changes = bookmark.phases
         waiting = NO_BATCHES
-        if route.held and start.planner.window:
-            window = self._window(start.planner, route.read - start.planner.window)[0]
+        if bookmark.held and start.planner.window:
+            window = self._window(start.planner, bookmark.read - start.planner.window)[0]
             queue = queues(start.planner, window)
-            held = [queue.get(key, np.arange(0))[-count:] for key, count in route.held]
+            held = [queue.get(key, np.arange(0))[-count:] for key, count in bookmark.held]
             waiting = window.serving(np.concatenate(held)).joined()
-        stretch = self._open(replace(route, legs=(start,)), start.step, waiting, route.read)
-        for leg in changes:
-            stretch = self.changed(self.reach(stretch, leg.step), leg)
-        return self.reach(stretch, step)
+        section = self._open(replace(bookmark, phases=(start,)), start.step, waiting, bookmark.read)
+        for phase in changes:
+            section = self.changed(self.reach(section, phase.step), phase)
+        return self.reach(section, step)
 
-    def reach(self, stretch: Stretch, step: int) -> Stretch:
-        """Return the first stretch from this one on that has not ended before `step`."""
-        return next(each for each in self.onwards(stretch) if each.end >= step or each.last)
+    def reach(self, section: Section, step: int) -> Section:
+        """Return the first section from this one on that has not ended before `step`."""
+        return next(each for each in self.onwards(section) if each.end >= step or each.last)
 
-    def changed(self, stretch: Stretch, leg: Leg) -> Stretch:
-        """Return what `stretch` has not served before `leg.step`, under the leg's planner."""
-        served = (leg.step - stretch.step) * stretch.planner.grid.size
-        unserved = stretch.plan.serving(stretch.plan.order[served:]).joined()
-        waiting, read, notes = chained([unserved, stretch.left_over]), stretch.read, list[str]()
-        left_out = stretch.left_out
-        if leg.replanned:
+    def changed(self, section: Section, phase: Phase) -> Section:
+        """Return what `section` has not served before `phase.step`, under the phase's planner."""
+        served = (phase.step - section.step) * section.planner.grid.size
+        unserved = section.plan.serving(section.plan.order[served:]).joined()
+        waiting, read, notes = chained([unserved, section.left_over]), section.read, list[str]()
+        left_out = section.left_out
+        if phase.replanned:
             # Reading on to whole batches keeps the short one for the epoch's end.
-            planner, indices = leg.planner, np.append(waiting.indices, left_out)
+            planner, indices = phase.planner, np.append(waiting.indices, left_out)
             more = -len(indices) % (planner.full_size or 1) if planner.window else len(self.order)
             indices = np.append(indices, self._indices(planner, read, more))
             read = min(read + more, len(self.order))
-            seed = self._seed(planner, "replan", leg.step)
+            seed = self._seed(planner, "replan", phase.step)
             waiting = planner.plan(indices, seed, last=read == len(self.order))
             left_out = _without(indices, waiting.indices)
             notes = notes_on_batches(planner, waiting, left_out)
-        route = replace(stretch.route, legs=(*stretch.route.legs, leg))
-        return self._open(route, leg.step, waiting, read, left_out, notes)
+        bookmark = replace(section.bookmark, phases=(*section.bookmark.phases, phase))
+        return self._open(bookmark, phase.step, waiting, read, left_out, notes)
 
-    def count(self, stretch: Stretch) -> int:
-        """Return how many batches all ranks take from the start of `stretch` to the epoch's end."""
-        planner, size = stretch.planner, stretch.planner.full_size
-        unread, grid = len(self.order) - stretch.read, planner.grid
-        if stretch.last or not size or size == 1:  # batches of one cannot be split
-            return sum(len(each.plan) for each in self.onwards(stretch))
-        count = len(stretch.plan) + len(stretch.left_over)
+    def count(self, section: Section) -> int:
+        """Return how many batches all ranks take from the start of `section` to the epoch's end."""
+        planner, size = section.planner, section.planner.full_size
+        unread, grid = len(self.order) - section.read, planner.grid
+        if section.last or not size or size == 1:  # batches of one cannot be split
+            return sum(len(each.plan) for each in self.onwards(section))
+        count = len(section.plan) + len(section.left_over)
         count += unread // size if planner.drops_last else -(-unread // size)
         return count + {"split": -count % grid.size, "drop": -(count % grid.size)}.get(grid.tail, 0)
 
     def _open(
         self,
-        route: Route,
+        bookmark: Bookmark,
         step: int,
         waiting: Plan,
         read: int,
         left_out: Array = NO_BATCHES.indices,
         notes: list[str] | None = None,
-    ) -> Stretch:
+    ) -> Section:
         """Plan windows after the `waiting` batches until there is a step, and form the steps."""
-        planner, size, notes = route.legs[-1].planner, len(self.order), notes or []
+        planner, size, notes = bookmark.phases[-1].planner, len(self.order), notes or []
         grid, window = planner.grid, planner.window or size
         newest = NO_BATCHES
-        # A small last window joins this stretch, so that there are batches to split for the tail.
+        # A small last window joins this section, so that there are batches to split for the tail.
         while read < size and (
             size - read < max(window // 2, 2 * grid.size)
             or not planner.window
@@ -175,7 +175,11 @@ class Epoch:
                 min(read + window, size),
                 notes + notes_on_batches(planner, newest, missing),
             )
-        last, whole_epoch, changed = read == size, read == size and not step, len(route.legs) > 1
+        last, whole_epoch, changed = (
+            read == size,
+            read == size and not step,
+            len(bookmark.phases) > 1,
+        )
         plan, left_over = form_steps(
             planner,
             waiting,
@@ -191,7 +195,9 @@ class Epoch:
         in_newest = queues(planner, newest)
         held = queues(planner, left_over).items()
         shortcut = all(len(queue) <= len(in_newest.get(key, ())) for key, queue in held)
-        return Stretch(route, step, plan, left_over, left_out, read, last, shortcut, tuple(notes))
+        return Section(
+            bookmark, step, plan, left_over, left_out, read, last, shortcut, tuple(notes)
+        )
 
     def _window(self, planner: Planner, start: int) -> tuple[Plan, Array]:
         """Return the batches of the window at `start`, and the indices that they leave out."""

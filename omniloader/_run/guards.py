@@ -13,7 +13,7 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
-from omniloader._run.cursor import Pass
+from omniloader._run.place import Pass
 from omniloader._run.ranks import check_alone
 
 _ACCELERATE = "accelerate.data_loader"
@@ -215,8 +215,10 @@ def _check_dealing(this: Pass, shards: int) -> None:
             f"them twice and lose data; instead of accelerator.prepare(loader), {_USE_WRAPPER}"
         )
     incomplete_round = this.length % dealer.num_processes and not dealer.split_batches
-    size = this.course.stretch.planner.batch_size
-    has_short_batch = size and sum(each.plan.sizes.sum() for each in this.course.stretches()) % size
+    size = this.remaining.section.planner.batch_size
+    has_short_batch = (
+        size and sum(each.plan.sizes.sum() for each in this.remaining.sections()) % size
+    )
     if dealer.even_batches and (incomplete_round or has_short_batch):
         warnings.warn(
             "Accelerate will repeat samples to even out its processes; "

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from omniloader._run.cursor import Pass
+from omniloader._run.place import Pass
 
 
 @dataclass(eq=False)

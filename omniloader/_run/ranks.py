@@ -1,7 +1,7 @@
 """This process's place among the ranks, and the one collective that the samplers use."""
 
 import os
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch.distributed as dist
 
@@ -54,7 +54,36 @@ def resolve_rank(num_replicas: int | None, rank: int | None) -> tuple[int, int]:
     return num_replicas, int(rank)
 
 
-def gather_from_ranks(value: T, num_replicas: int) -> list[T]:
+class World(NamedTuple):
+    """The data-parallel ranks, and this process's among them. No `group` means all processes."""
+
+    num_replicas: int = 1
+    rank: int = 0
+    group: "dist.ProcessGroup | None" = None
+
+    @classmethod
+    def of(
+        cls, num_replicas: int | None, rank: int | None, group: "dist.ProcessGroup | None"
+    ) -> "World":
+        """Return the world that a loader's arguments mean now."""
+        if group is None:
+            return cls(*resolve_rank(num_replicas, rank))
+        if not isinstance(group, dist.ProcessGroup):
+            raise TypeError(f"group must be a process group that this rank is in, got {group!r}")
+        size = dist.get_world_size(group)
+        if num_replicas not in (None, size):
+            raise ValueError(f"num_replicas={num_replicas}, but group has {size} ranks")
+        return cls(*resolve_rank(size, dist.get_rank(group) if rank is None else rank), group)
+
+    @property
+    def members(self) -> list[int]:
+        """The processes of the group, by global rank. Without a process group there are none."""
+        return dist.get_process_group_ranks(self.group or dist.group.WORLD) if group_size() else []
+
+
+def gather_from_ranks(
+    value: T, num_replicas: int, group: "dist.ProcessGroup | None" = None
+) -> list[T]:
     """Return every process's `value`, in rank order. All processes must call it."""
     if num_replicas == 1:
         return [value]
@@ -63,6 +92,6 @@ def gather_from_ranks(value: T, num_replicas: int) -> list[T]:
             f"reaching all {num_replicas} ranks needs a process group; "
             "call torch.distributed.init_process_group() first"
         )
-    values = [value] * group_size()
-    dist.all_gather_object(values, value)
+    values = [value] * dist.get_world_size(group)
+    dist.all_gather_object(values, value, group)
     return values

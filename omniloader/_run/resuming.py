@@ -4,44 +4,44 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from omniloader._core.epochs import Epoch, Leg, Route
+from omniloader._core.epochs import Bookmark, Epoch, Phase
 from omniloader._core.planner import VERSION, Planner
 from omniloader._core.steps import Share
-from omniloader._run.cursor import Course, Cursor
+from omniloader._run.place import IndexedPlace, Remaining
 from omniloader._run.settings import GRID_SETTINGS, planner_of, settings_of
 from omniloader._run.state import State
 
 _AS_IT_WAS = "Build the sampler as it was, or resume from an epoch's end"
 
 
-def saved_form(cursor: Cursor, share: Share) -> State:
-    if not (cursor.course and cursor.position):
-        return State(cursor.epoch, finished=cursor.finished, torch_seed=cursor.torch_seed)
-    stretch = cursor.course.stretch
-    legs = [
+def saved_form(place: IndexedPlace, share: Share) -> State:
+    if not (place.remaining and place.position):
+        return State(place.epoch, finished=place.finished, torch_seed=place.torch_seed)
+    section = place.remaining.section
+    phases = [
         {
-            "step": leg.step,
-            "replanned": leg.replanned,
-            "planner": leg.planner.version,
-            "settings": settings_of(leg.planner),
+            "step": phase.step,
+            "replanned": phase.replanned,
+            "planner": phase.planner.version,
+            "settings": settings_of(phase.planner),
         }
-        for leg in stretch.route.legs
+        for phase in section.bookmark.phases
     ]
     plan = {
-        "lengths": stretch.planner.lengths_digest,
-        "digest": cursor.course.digest,
-        "read": stretch.route.read,
-        "held": stretch.route.held,
-        "legs": legs,
+        "lengths": section.planner.lengths_digest,
+        "digest": place.remaining.digest,
+        "read": section.bookmark.read,
+        "held": section.bookmark.held,
+        "legs": phases,
     }
-    step, within = divmod(cursor.position, share.per_step)
+    step, within = divmod(place.position, share.per_step)
     per_step = share.per_step if within else 0
-    return State(cursor.epoch, step, within, per_step, False, cursor.torch_seed, plan)
+    return State(place.epoch, step, within, per_step, False, place.torch_seed, plan)
 
 
-def resumed_course(
+def resumed(
     state: State, epoch: Epoch, here: Planner, share: Share, replan: bool, fixed_grid: bool
-) -> Course:
+) -> Remaining:
     """Rebuild the saved plan, check it, and return what is left of it under the planner `here`."""
     ours = settings_of(here)
     theirs = ours | state.plan["legs"][-1]["settings"]  # format 1 did not record everything
@@ -61,18 +61,18 @@ def resumed_course(
             f"{cause}; resume with the same world size and settings, or save between steps"
         )
 
-    route, steps = _route(state.plan, here), state.step + bool(state.within_step)
-    lengths = route.legs[-1].planner.lengths_digest
+    bookmark, steps = _bookmark(state.plan, here), state.step + bool(state.within_step)
+    lengths = bookmark.phases[-1].planner.lengths_digest
     if lengths != state.plan["lengths"]:
         raise _mismatch(f"lengths was {state.plan['lengths']} and is now {lengths}")
-    stretch = epoch.find(route, steps)
-    if Course(epoch, stretch).digest != state.plan["digest"]:
+    section = epoch.find(bookmark, steps)
+    if Remaining(epoch, section).digest != state.plan["digest"]:
         raise _mismatch(_hidden_causes(theirs))
-    if not stretch.step <= steps <= stretch.end:
+    if not section.step <= steps <= section.end:
         raise ValueError(f"state is damaged: step {state.step} is not one of the saved plan's")
     if changed:
-        stretch = epoch.changed(stretch, Leg(here, state.step, replanned=recuts))
-    return Course(epoch, stretch)
+        section = epoch.changed(section, Phase(here, state.step, replanned=recuts))
+    return Remaining(epoch, section)
 
 
 def for_replay(state: State, planner: Planner, share: Share) -> State:
@@ -80,10 +80,12 @@ def for_replay(state: State, planner: Planner, share: Share) -> State:
     return replace(state, plan=state.plan | {"replay": _replay_key(planner, share)})
 
 
-def check_replay(state: State, cursor: Cursor, planner: Planner, share: Share) -> None:
+def check_replay(state: State, place: IndexedPlace, planner: Planner, share: Share) -> None:
     """Refuse to replay batches that are not the ones that were served after `state`."""
     key = _replay_key(planner, share)
-    changed = cursor.course and len(cursor.course.stretch.route.legs) > len(state.plan["legs"])
+    changed = place.remaining and len(place.remaining.section.bookmark.phases) > len(
+        state.plan["legs"]
+    )
     if changed or state.plan.get("replay", key) != key:
         raise ValueError(
             "StatefulDataLoader saved this state between two of its snapshots, so it loads only "
@@ -95,20 +97,20 @@ def _replay_key(planner: Planner, share: Share) -> list[Any]:
     return [share.num_replicas, share.per_step, settings_of(planner)]
 
 
-def _route(plan: Mapping[str, Any], here: Planner) -> Route:
-    legs = []
-    for leg in plan["legs"]:
-        if leg["planner"] > VERSION:
+def _bookmark(plan: Mapping[str, Any], here: Planner) -> Bookmark:
+    phases = []
+    for phase in plan["legs"]:
+        if phase["planner"] > VERSION:
             raise ValueError(
-                f"state was saved by planner version {leg['planner']}, but this release has "
+                f"state was saved by planner version {phase['planner']}, but this release has "
                 f"version {VERSION}; upgrade omniloader"
             )
         settings = (
-            settings_of(here) | {"regime": here.limits.settings()["regime"]} | leg["settings"]
+            settings_of(here) | {"regime": here.limits.settings()["regime"]} | phase["settings"]
         )
-        planner = planner_of(settings, leg["planner"], here)
-        legs.append(Leg(planner, leg["step"], leg["replanned"]))
-    return Route(tuple(legs), plan["read"], tuple(map(tuple, plan["held"])))
+        planner = planner_of(settings, phase["planner"], here)
+        phases.append(Phase(planner, phase["step"], phase["replanned"]))
+    return Bookmark(tuple(phases), plan["read"], tuple(map(tuple, plan["held"])))
 
 
 def _hidden_causes(settings: Mapping[str, Any]) -> str:

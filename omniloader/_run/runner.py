@@ -12,11 +12,11 @@ from omniloader._core.epochs import Epoch
 from omniloader._core.planner import VERSION, Planner
 from omniloader._core.steps import Share
 from omniloader._run import guards
-from omniloader._run.cursor import Course, Cursor, Pass
+from omniloader._run.indices import IndexSource
 from omniloader._run.passes import Passes
-from omniloader._run.resuming import check_replay, for_replay, resumed_course, saved_form
+from omniloader._run.place import IndexedPlace, Pass, Remaining
+from omniloader._run.resuming import check_replay, for_replay, resumed, saved_form
 from omniloader._run.state import parse_state
-from omniloader._run.stream import Stream
 
 
 class Runner:
@@ -30,22 +30,22 @@ class Runner:
 
     def __init__(
         self,
-        stream: Stream,
+        source: IndexSource,
         planner: Planner,
         share: Share | None = None,
         fixed_grid: bool = False,
         inner: "Runner | None" = None,
     ) -> None:
-        self.stream, self._planner, self.fixed_grid = stream, planner, fixed_grid
+        self.source, self._planner, self.fixed_grid = source, planner, fixed_grid
         self._inner, self._inner_planner = inner, inner and inner.planner
         self.share, self.sharded = share or Share(), share is not None
         self.passes = Passes()
-        self._restored: Cursor | None = None
+        self._restored: IndexedPlace | None = None
         self._resumed_epoch = 0
         self._counted = 0  # the coming epoch, as long as nobody has set one
-        self._stamp = stream.request_stamp
+        self._stamp = source.request_stamp
         self._torch_seed: int | None = None  # fixed by the first pass, or by a loaded state
-        self._planned: tuple[list[object], Course] | None = None
+        self._planned: tuple[list[object], Remaining] | None = None
         self._promised_len: int | None = None  # what a trainer was told, and will not ask again
         self._replay: guards.Replay | None = None
         self._replayed: list[list[int]] = []
@@ -74,30 +74,30 @@ class Runner:
 
     @property
     def coming_epoch(self) -> int:
-        epoch = self.stream.epoch
+        epoch = self.source.epoch
         return self._counted if epoch is None else epoch
 
     @property
     def current(self) -> Pass | None:
         """The pass whose place is saved, until a new iterator or another epoch replaces it."""
-        return self.passes.current(self.stream.epoch)
+        return self.passes.current(self.source.epoch)
 
     @property
     def running(self) -> Pass | None:
-        return self.passes.running(self.stream.epoch)
+        return self.passes.running(self.source.epoch)
 
     @property
-    def restored(self) -> Cursor | None:
+    def restored(self) -> IndexedPlace | None:
         """The loaded place, until a pass uses it or somebody asks for another epoch."""
-        cursor = self._restored
-        return cursor if cursor and (cursor.epoch == self.coming_epoch or not self._asked) else None
+        place = self._restored
+        return place if place and (place.epoch == self.coming_epoch or not self._asked) else None
 
     def coming_pass(self) -> Pass:
         """Return the pass that the next iterator would serve. Nothing moves."""
-        cursor = self.restored
-        if not cursor or cursor.epoch != self.coming_epoch:
-            cursor = Cursor(self.coming_epoch, self._or_own(self._torch_seed))
-        return self._pass_from(cursor)
+        place = self.restored
+        if not place or place.epoch != self.coming_epoch:
+            place = IndexedPlace(self.coming_epoch, self._or_own(self._torch_seed))
+        return self._pass_from(place)
 
     def this_pass(self) -> Pass:
         return self.running or self.coming_pass()
@@ -124,7 +124,7 @@ class Runner:
         shards = self._shards
         guards.check_pass(this, self._promised_len, shards, self._resumed_epoch)
         if not self.sharded:
-            self.stream.check_ranks()
+            self.source.check_ranks()
         if shards > 1 and not (self.sharded or planner.has_known_count):
             self.tell(
                 f"the stream is sharded among {shards} ranks, which can get different numbers of "
@@ -132,7 +132,7 @@ class Runner:
                 "ShuffledSampler(size), and wrap it in DistributedBatchSampler"
             )
         repeats = last and last.served and last.epoch == this.epoch and not self._asked
-        if repeats and (planner.shuffle or self.stream.is_random):
+        if repeats and (planner.shuffle or self.source.is_random):
             self.tell(
                 f"epoch {this.epoch} is being served again, in the same order; "
                 "call set_epoch(epoch) before each pass",
@@ -140,15 +140,15 @@ class Runner:
             )
         if self._asked:
             self.passes.forget_peeks()
-        self._restored, self._stamp = None, self.stream.request_stamp
-        self.stream.last_pass_sharded = self.sharded
-        self._torch_seed, this.lead = this.cursor.torch_seed, guards.prefetch_lead()
+        self._restored, self._stamp = None, self.source.request_stamp
+        self.source.last_pass_sharded = self.sharded
+        self._torch_seed, this.lead = this.place.torch_seed, guards.prefetch_lead()
         return this
 
     def follow(self, this: Pass) -> None:
         """Give the place to a pass that was asked for a batch."""
         self.passes.follow(this)
-        if this.served or this.cursor.position or this.cursor.finished:
+        if this.served or this.place.position or this.place.finished:
             self._counted = this.epoch + 1
 
     def tell(self, note: str, topic: str | None = None) -> None:
@@ -158,7 +158,7 @@ class Runner:
             warnings.warn(note, stacklevel=2)
 
     def save(self, consumed: int | None = None) -> dict[str, Any]:
-        current, cursor = self.current, self.restored
+        current, place = self.current, self.restored
         served = current.served if current else 0
         if consumed is not None and whole_number("consumed", consumed, 0) > served:
             raise ValueError(
@@ -168,101 +168,101 @@ class Runner:
         if current:
             if consumed is None and current.taken < served:
                 guards.warn_of_prefetched(served - current.taken)
-            cursor = current.cursor_after(served if consumed is None else int(consumed))
-        elif not cursor or (self.passes.unstarted and cursor.epoch != self.coming_epoch):
-            cursor = Cursor(self.coming_epoch, self._or_own(self._torch_seed))
-        if self.stream.last_pass_sharded and not (self.sharded or self._restored):
+            place = current.place_after(served if consumed is None else int(consumed))
+        elif not place or (self.passes.unstarted and place.epoch != self.coming_epoch):
+            place = IndexedPlace(self.coming_epoch, self._or_own(self._torch_seed))
+        if self.source.last_pass_sharded and not (self.sharded or self._restored):
             self.tell(
                 "a DistributedBatchSampler serves this sampler's batches, and only it knows how "
                 "many were served; call state_dict() and load_state_dict() on that"
             )
-        state = saved_form(cursor, self.share)
+        state = saved_form(place, self.share)
         if guards.stateful_loader_snapshots():
             state = for_replay(state, self.planner, self.share)
         return state.to_dict()
 
     def load(self, saved: Any, replan: bool = False) -> None:
         state, share = parse_state(saved), self.share
-        cursor = Cursor(state.epoch, self._or_own(state.torch_seed), finished=state.finished)
+        place = IndexedPlace(state.epoch, self._or_own(state.torch_seed), finished=state.finished)
         if state.is_mid_epoch:
-            epoch = self._draw(cursor)
-            course = resumed_course(state, epoch, self.planner, share, replan, self.fixed_grid)
+            epoch = self._draw(place)
+            remaining = resumed(state, epoch, self.planner, share, replan, self.fixed_grid)
             position = state.step * share.per_step + state.within_step
-            cursor = replace(cursor, position=position, course=course)
+            place = replace(place, position=position, remaining=remaining)
         replay = guards.stateful_loader_replay()
         if replay and replay.batches:
-            check_replay(state, cursor, self.planner, share)
-        cursor, replayed = self._skip(cursor, replay.batches if replay else 0)
-        self._move_to(cursor, stay=bool(replay and replay.within_loop))
+            check_replay(state, place, self.planner, share)
+        place, replayed = self._skip(place, replay.batches if replay else 0)
+        self._move_to(place, stay=bool(replay and replay.within_loop))
         self._replay, self._replayed = replay, replayed
 
     def seek(self, epoch: int, position: int, version: int = VERSION) -> None:
         """Make the next pass begin after `position` batches, in the order of planner `version`."""
-        cursor = Cursor(epoch, self._or_own(self._torch_seed), position)
-        drawn, steps = self._draw(cursor), -(-position // self.share.per_step)
-        stretch = drawn.reach(drawn.first(replace(self.planner, version=version)), steps)
-        self._move_to(replace(cursor, course=Course(drawn, stretch)), stay=False)
+        place = IndexedPlace(epoch, self._or_own(self._torch_seed), position)
+        drawn, steps = self._draw(place), -(-position // self.share.per_step)
+        section = drawn.reach(drawn.first(replace(self.planner, version=version)), steps)
+        self._move_to(replace(place, remaining=Remaining(drawn, section)), stay=False)
 
     @property
     def _shards(self) -> int:
         """The number of ranks among which this sampler, or its stream, shares the epoch."""
-        return self.share.num_replicas if self.sharded else self.stream.shard_count(whole=False)
+        return self.share.num_replicas if self.sharded else self.source.shard_count(whole=False)
 
     @property
     def _asked(self) -> bool:
         """Whether somebody has set the epoch since the last pass began or state was loaded."""
-        return self.stream.request_stamp != self._stamp
+        return self.source.request_stamp != self._stamp
 
-    def _epoch_after(self, cursor: Cursor, stay: bool) -> int:
+    def _epoch_after(self, place: IndexedPlace, stay: bool) -> int:
         # StatefulDataLoader loads only as a pass begins, which is after the loop's set_epoch.
-        if cursor.finished and self._asked and self.coming_epoch >= cursor.epoch:
+        if place.finished and self._asked and self.coming_epoch >= place.epoch:
             return self.coming_epoch
-        return cursor.epoch + 1 if cursor.finished and not stay else cursor.epoch
+        return place.epoch + 1 if place.finished and not stay else place.epoch
 
-    def _move_to(self, cursor: Cursor, stay: bool) -> None:
-        """Make `cursor` the place. With `stay`, a finished epoch still gets its empty pass."""
-        self._resumed_epoch = epoch = self._epoch_after(cursor, stay)
-        if self.stream.epoch is None:
+    def _move_to(self, place: IndexedPlace, stay: bool) -> None:
+        """Make `place` the place. With `stay`, a finished epoch still gets its empty pass."""
+        self._resumed_epoch = epoch = self._epoch_after(place, stay)
+        if self.source.epoch is None:
             self._counted = epoch
         else:
-            self.stream.set_epoch(epoch)
-        self.passes, self._restored, self._replay, self._replayed = Passes(), cursor, None, []
-        self._stamp, self._torch_seed = self.stream.request_stamp, cursor.torch_seed
+            self.source.set_epoch(epoch)
+        self.passes, self._restored, self._replay, self._replayed = Passes(), place, None, []
+        self._stamp, self._torch_seed = self.source.request_stamp, place.torch_seed
 
-    def _skip(self, cursor: Cursor, count: int) -> tuple[Cursor, list[list[int]]]:
-        """Return the place `count` batches after `cursor`, and those batches."""
+    def _skip(self, place: IndexedPlace, count: int) -> tuple[IndexedPlace, list[list[int]]]:
+        """Return the place `count` batches after `place`, and those batches."""
         skipped: list[list[int]] = []
         while len(skipped) < count:
-            if cursor.finished:
-                later = max(cursor.epoch + 1, self._epoch_after(cursor, stay=False))
-                cursor = Cursor(later, cursor.torch_seed)
-            this = self._pass_from(cursor)
+            if place.finished:
+                later = max(place.epoch + 1, self._epoch_after(place, stay=False))
+                place = IndexedPlace(later, place.torch_seed)
+            this = self._pass_from(place)
             skipped += islice(this.serve(), count - len(skipped))
             if not this.served:
                 raise ValueError(f"the loader's state is beyond the end of epoch {this.epoch}")
-            cursor = this.cursor_after(this.served)
-        return cursor, skipped
+            place = this.place_after(this.served)
+        return place, skipped
 
     def _or_own(self, torch_seed: int | None) -> int | None:
-        return self.stream.torch_seed(self.sharded) if torch_seed is None else torch_seed
+        return self.source.torch_seed(self.sharded) if torch_seed is None else torch_seed
 
-    def _draw(self, cursor: Cursor) -> Epoch:
-        order = self.stream.draw(self.planner.seed, cursor.epoch, cursor.torch_seed, self.sharded)
-        return Epoch(cursor.epoch, order)
+    def _draw(self, place: IndexedPlace) -> Epoch:
+        order = self.source.draw(self.planner.seed, place.epoch, place.torch_seed, self.sharded)
+        return Epoch(place.epoch, order)
 
-    def _pass_from(self, cursor: Cursor) -> Pass:
+    def _pass_from(self, place: IndexedPlace) -> Pass:
         def inputs() -> list[object]:
-            fingerprint = self.stream.fingerprint(cursor.epoch)
-            return [cursor.epoch, cursor.torch_seed, self.planner, *fingerprint]
+            fingerprint = self.source.fingerprint(place.epoch)
+            return [place.epoch, place.torch_seed, self.planner, *fingerprint]
 
-        if cursor.course:
-            return Pass(cursor, cursor.course, self.share)
+        if place.remaining:
+            return Pass(place, place.remaining, self.share)
         # Keeping the plan makes the draw that len() needed serve the next pass too.
         if not self._planned or self._planned[0] != inputs():
             self._planned = None  # frees the old plan before the new one is made
-            epoch = self._draw(cursor)
-            self._planned = inputs(), Course(epoch, epoch.first(self.planner))
-        return Pass(cursor, self._planned[1], self.share)
+            epoch = self._draw(place)
+            self._planned = inputs(), Remaining(epoch, epoch.first(self.planner))
+        return Pass(place, self._planned[1], self.share)
 
 
 class _Batches:

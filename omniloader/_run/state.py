@@ -75,8 +75,10 @@ def _parse_plan(saved: Mapping[str, Any]) -> dict[str, Any] | None:
     if not is_mid_epoch:
         return plan if isinstance(plan, dict) else None
     is_sound = _has(plan, lengths=str, digest=str, read=int, held=list, legs=list) and plan["legs"]
-    legs = plan["legs"] if is_sound else [None]
-    is_sound = all(_has(leg, step=int, replanned=bool, planner=int, settings=dict) for leg in legs)
+    phases = plan["legs"] if is_sound else [None]
+    is_sound = all(
+        _has(phase, step=int, replanned=bool, planner=int, settings=dict) for phase in phases
+    )
     return plan if is_sound else None
 
 
@@ -102,11 +104,11 @@ def _from_format_1(plan: Mapping[str, Any]) -> dict[str, Any]:
         settings |= {"policy": "Packs", "max_cost": None, "max_batch_size": None, "regime": False}
     else:
         settings |= {"policy": "own", "pool_size": None, "num_batches": None}
-    leg = {"step": 0, "replanned": False, "planner": plan["planner"], "settings": settings}
+    phase = {"step": 0, "replanned": False, "planner": plan["planner"], "settings": settings}
     return {
         "lengths": plan["lengths"],
         "digest": plan["digest"],
         "read": 0,
         "held": [],
-        "legs": [leg],
+        "legs": [phase],
     }

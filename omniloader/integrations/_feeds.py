@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from torch.utils.data import DataLoader
 
-from omniloader._run.cursor import Pass
+from omniloader._run.place import Pass
 from omniloader._run.ranks import gather_from_ranks, group_size
 from omniloader._run.resuming import saved_form
 from omniloader.integrations._loader import sharded, with_batch_sampler
@@ -101,8 +101,8 @@ class SamplerFeed:
         """Return the place after `consumed` batches of the latest pass, or the next one's start."""
         # The pass is asked directly: an evaluation over the same stream may have moved its epoch.
         runner = self.batch_sampler.runner
-        cursor = self.latest.cursor_after(consumed) if self.latest else runner.coming_pass().cursor
-        return saved_form(cursor, runner.share).to_dict()
+        place = self.latest.place_after(consumed) if self.latest else runner.coming_pass().place
+        return saved_form(place, runner.share).to_dict()
 
     def load_state_dict(self, state: State) -> None:
         self.batch_sampler.load_state_dict(state, replan=self.replan)

@@ -13,9 +13,9 @@ from torch.utils.data import Sampler
 from typing_extensions import override
 
 from omniloader._checks import whole_number
+from omniloader._run.indices import SamplerView
 from omniloader._run.ranks import gather_from_ranks, resolve_rank
 from omniloader._run.runner import Runner
-from omniloader._run.stream import StreamView
 
 _FIXED = ("sampler", "lengths", "batch_size", "num_replicas", "grid_size", "batch_sampler", "cut")
 
@@ -33,7 +33,7 @@ class BatchSamplerFront(Sampler[list[int]]):
 
     def __init__(self, runner: Runner) -> None:
         planner = runner.planner
-        self.sampler = StreamView(runner.stream)
+        self.sampler = SamplerView(runner.source)
         self.lengths, self.shuffle, self.seed = planner.lengths, planner.shuffle, planner.seed
         if planner.batch_size and not runner.sharded:
             self.batch_size = planner.batch_size
@@ -71,7 +71,7 @@ class BatchSamplerFront(Sampler[list[int]]):
 
     def set_epoch(self, epoch: int) -> None:
         """Set the epoch of the next loop. After that, the sampler stops counting epochs itself."""
-        self.runner.stream.set_epoch(epoch)
+        self.runner.source.set_epoch(epoch)
 
     def __len__(self) -> int:
         """Return the number of batches in the epoch, including any served before a resume."""
@@ -112,9 +112,9 @@ class BatchSamplerFront(Sampler[list[int]]):
         """
         count, this = whole_number("k", k), self.runner.coming_pass()
         found: list[tuple[float, list[int]]] = []
-        for stretch in this.course.stretches():
-            share = this.share.of(stretch.plan).joined()
-            costs = stretch.planner.costs(share)
+        for section in this.remaining.sections():
+            share = this.share.of(section.plan).joined()
+            costs = section.planner.costs(share)
             worst = np.argsort(-costs, kind="stable")[:count]
             found += zip(costs[worst].tolist(), share.serving(worst).batches(), strict=True)
         return [batch for _, batch in heapq.nlargest(count, found, key=lambda each: each[0])]
@@ -152,9 +152,9 @@ class BatchSamplerFront(Sampler[list[int]]):
             [*chain.from_iterable(chain.from_iterable(each[part] for each in shares.values()))]
             for part in (0, 1)
         )
-        is_whole = last and not (last.cursor.position or last.cursor.finished)
+        is_whole = last and not (last.place.position or last.place.finished)
         return _in_order(
-            entries, indices, last.course.epoch.order[:] if last and is_whole else indices
+            entries, indices, last.remaining.epoch.order[:] if last and is_whole else indices
         )
 
 
@@ -171,4 +171,4 @@ def _in_order(entries: list[Any], indices: list[int], drawn: Any) -> list[Any]:
 
 
 def _is_same(new: Any, old: Any) -> bool:
-    return new is old or (not isinstance(old, StreamView) and np.array_equal(new, old))
+    return new is old or (not isinstance(old, SamplerView) and np.array_equal(new, old))

@@ -79,7 +79,7 @@ class DistributedBatchSampler(BatchSamplerFront):
         planner = replace(inner.planner, grid=grid)
         share = Share(self.num_replicas, self.rank, width, bool(concatenate))
         _check_steps(planner, share)
-        super().__init__(Runner(inner.stream, planner, share, grid_size is not None, inner))
+        super().__init__(Runner(inner.source, planner, share, grid_size is not None, inner))
 
     @override
     def __iter__(self) -> Iterator[list[int]]:
@@ -111,12 +111,12 @@ class DistributedBatchSampler(BatchSamplerFront):
                 f"got shape {array.shape} of {array.dtype}"
             )
         this = self.runner.this_pass()
-        steps = (stretch.plan.joined(self.grid_size) for stretch in this.course.stretches())
+        steps = (section.plan.joined(self.grid_size) for section in this.remaining.sections())
         totals = np.concatenate(
             [np.add.reduceat(widened(array[each.indices]), each.offsets[:-1]) for each in steps]
         )
-        served = this.cursor.position // this.share.per_step - this.course.stretch.step
-        return totals[len(totals) if this.cursor.finished else served :]
+        served = this.place.position // this.share.per_step - this.remaining.section.step
+        return totals[len(totals) if this.place.finished else served :]
 
     def verify(self) -> None:
         """Check that all ranks have the same batches and position. Every rank must call it.
@@ -125,13 +125,13 @@ class DistributedBatchSampler(BatchSamplerFront):
             RuntimeError: The ranks differ. It is raised on every rank, and says what differs.
         """
         this, planner = self.runner.this_pass(), self.runner.planner
-        first_step = this.cursor.position // this.share.per_step
+        first_step = this.place.position // this.share.per_step
         mine = {
             "epoch": this.epoch,
-            "first step": "the end" if this.cursor.finished else first_step,
+            "first step": "the end" if this.place.finished else first_step,
             "lengths": planner.lengths_digest,
             **settings_of(planner),
-            "the stream (plan checksum)": this.course.digest,
+            "the stream (plan checksum)": this.remaining.digest,
         }
         views = gather_from_ranks(mine, self.num_replicas)
         for name in views[0]:
@@ -155,7 +155,7 @@ def _check_shardable(batch_sampler: PlannedBatchSampler) -> None:
         )
     if batch_sampler.runner.sharded:
         raise ValueError("batch_sampler is sharded already; wrap it only once")
-    if (shards := batch_sampler.runner.stream.shard_count(whole=True)) > 1:
+    if (shards := batch_sampler.runner.source.shard_count(whole=True)) > 1:
         raise ValueError(
             f"the index stream is already sharded among {shards} ranks, so it would be sharded "
             "twice; give the batch sampler all indices, such as ShuffledSampler(len(dataset))"

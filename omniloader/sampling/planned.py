@@ -21,8 +21,8 @@ from omniloader._core.plan import widened
 from omniloader._core.planner import Planner
 from omniloader._core.policies import Buckets, Policy, check_indexed
 from omniloader._core.rules import Rules, as_keys
+from omniloader._run.indices import IndexSource, SamplerView, SizedSampler
 from omniloader._run.runner import Runner
-from omniloader._run.stream import SizedSampler, Stream, StreamView
 from omniloader.sampling._front import BatchSamplerFront
 from omniloader.sampling.streams import ShuffledSampler
 
@@ -74,7 +74,7 @@ class PlannedBatchSampler(BatchSamplerFront, ABC):
         shuffle: bool = True,
         seed: int = 0,
     ) -> None:
-        stream = StreamView.stream_of(sampler)
+        source = SamplerView.source_of(sampler)
         own_cut = None if type(self).cut is PlannedBatchSampler.cut else self.cut
         if policy is None and not own_cut:
             raise TypeError("give a policy such as Budget(4096), or subclass and write cut()")
@@ -101,8 +101,8 @@ class PlannedBatchSampler(BatchSamplerFront, ABC):
             cut=own_cut,
             **_spans(policy, pool_size, window),
         )
-        _check_members(stream, planner)
-        super().__init__(Runner(stream, planner))
+        _check_members(source, planner)
+        super().__init__(Runner(source, planner))
 
     def cut(self, lengths: Array) -> tuple[ArrayLike, ArrayLike]:
         """Decide which samples share a batch, as `Policy.cut` does. By default, ask the policy.
@@ -131,15 +131,15 @@ def _spans(policy: Policy, pool_size: int | None, window: int | None) -> dict[st
     return {"pool_size": pool_size, "window": window and window + -window % size}
 
 
-def _check_members(stream: Stream, planner: Planner) -> None:
+def _check_members(source: IndexSource, planner: Planner) -> None:
     """Refuse now what would fail in some epoch. With windows, read nothing that grows with data."""
     size, limits = len(planner.lengths), planner.limits
     limits.check_fields(planner.lengths)
-    if isinstance(stream.sampler, ShuffledSampler) and stream.sampler.size:
-        as_indices("sampler", [stream.sampler.size - 1], size)
+    if isinstance(source.sampler, ShuffledSampler) and source.sampler.size:
+        as_indices("sampler", [source.sampler.size - 1], size)
     if planner.window:
         return
-    members = stream.members()
+    members = source.members()
     indices = None if members is None else as_indices("sampler", members[:], size)
     if not (limits.bound_lengths or limits.pricing.cost or planner.rules.together):
         return
@@ -148,6 +148,6 @@ def _check_members(stream: Stream, planner: Planner) -> None:
     if skipped.any():
         warnings.warn(f"skipping {skipped.sum()} samples that do not fit {limits}", stacklevel=4)
     # Another stream may draw only a part of each group.
-    is_whole = isinstance(stream.sampler, ShuffledSampler) and stream.sampler.size == size
+    is_whole = isinstance(source.sampler, ShuffledSampler) and source.sampler.size == size
     if planner.rules.together and (is_whole or indices is not None):
         planner.check_groups(served[~skipped])

@@ -11,14 +11,14 @@ from omniloader._core.epochs import Order
 from omniloader._core.lazy import LazyOrder
 from omniloader._core.seeding import epoch_seed, permutation
 from omniloader._run import guards
+from omniloader._run.indices import ArraySampler, SizedSampler
 from omniloader._run.ranks import group_size, resolve_rank
-from omniloader._run.stream import ArrayStream, SizedSampler
 from omniloader.sampling.mixing import MixingStrategy
 
 __all__ = ["OmniSampler", "ShuffledSampler", "SizedSampler"]
 
 
-class ShuffledSampler(ArrayStream):
+class ShuffledSampler(ArraySampler):
     """Yield `range(size)` in a new random order for each epoch. Every rank gets all indices.
 
     Args:
@@ -53,7 +53,7 @@ class ShuffledSampler(ArrayStream):
         return [self.size, self.seed, self.lazy]
 
 
-class OmniSampler(ArrayStream):
+class OmniSampler(ArraySampler):
     """The indices that a mixing strategy draws from concatenated datasets.
 
     Like `DistributedSampler`, it takes its rank from an initialised process group, and gives

@@ -10,9 +10,10 @@ from typing import Any
 
 from omniloader._checks import Array
 from omniloader._core.seeding import epoch_seed
-from omniloader.streaming._background import Background, Signals
+from omniloader._run.background import Background, Signals
+from omniloader._run.peers import Alone, Channel, connect
+from omniloader._run.ranks import World
 from omniloader.streaming._intake import Intake
-from omniloader.streaming._peers import connect
 from omniloader.streaming._place import Counts, Place
 from omniloader.streaming._planner import Planner, Round
 from omniloader.streaming._readers import Readers
@@ -75,7 +76,7 @@ class Pass:
         self._setup, self._workers = setup, workers
         self._process = os.getpid()
         self._signals = Signals()
-        self._peers = connect(setup, group, self._signals, workers.timeout)
+        self._peers = _connect(setup, group, self._signals, workers.timeout)
         # Each open part is read up to two chunks ahead. Keep all that to a quarter of a window.
         chunk_size = max(1, min(512, setup.window // (8 * setup.catalog.open_at_once)))
         self._readers = Readers(Reading(setup.catalog, setup.length, setup.group_by, chunk_size))
@@ -159,3 +160,18 @@ class Pass:
                 "tail='drop' stops all ranks when the first runs out; tail='split' serves them",
                 stacklevel=4,
             )
+
+
+def _connect(setup: Setup, group: Any, signals: Signals, timeout: float) -> Channel:
+    world = World(setup.num_replicas, setup.rank, group)
+    size, members = world.num_replicas, world.members
+    if size == 1 or setup.tail == "uneven" or (setup.mix and len(members) != size):
+        return Alone()
+    if len(members) != size:
+        has = f"the group has {len(members)}" if members else "there is no process group"
+        raise RuntimeError(
+            f"tail={setup.tail!r} needs a process group of {size} ranks, but {has}; call "
+            "torch.distributed.init_process_group(), pass the data-parallel ranks as group=, "
+            "or use tail='uneven'"
+        )
+    return connect(world, signals, timeout)

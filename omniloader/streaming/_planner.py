@@ -8,8 +8,8 @@ import numpy as np
 
 from omniloader._checks import Array
 from omniloader._core.plan import run_numbers
+from omniloader._run.peers import Alone, Channel
 from omniloader.streaming._intake import Intake
-from omniloader.streaming._peers import Alone, Channel
 from omniloader.streaming._place import COUNTS, NOTHING_DUE, Counts, Due, Place
 from omniloader.streaming._rounds import Decision, Supply, even_out, stop_with_first
 from omniloader.streaming._setup import Setup

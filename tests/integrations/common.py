@@ -52,7 +52,7 @@ def read_rows(rows):
     return (DATASET[index] for index in rows)
 
 
-def stream_of(endless=False, **options):
+def source_of(endless=False, **options):
     """`DATASET` in shards of unequal size, so that ranks run dry apart."""
     source = Shards([range(15), range(15, 19), range(19, SIZE)], read_rows)
     options = {"window": 8, "collate_fn": DynamicCollator(masks=False)} | options
@@ -62,7 +62,7 @@ def stream_of(endless=False, **options):
 LOADERS = {
     "varying": lambda: loader_of(varying()),
     "grid": lambda: loader_of(DistributedBatchSampler(varying(), grid_size=2)),
-    "stream": stream_of,
+    "stream": source_of,
 }
 
 

@@ -21,8 +21,8 @@ from tests.integrations.common import (
     from_all_ranks,
     loader_of,
     save_steps,
+    source_of,
     step_of_epoch_1,
-    stream_of,
     varying,
 )
 
@@ -76,19 +76,19 @@ def check_samplers(start, folder):
 
 
 def check_streams(start, folder):
-    unbroken = check_resumes(start, folder / "stream", stream_of)
-    resumed = train(start(), stream_of(num_workers=1), load=folder / "stream/3-batch")
+    unbroken = check_resumes(start, folder / "stream", source_of)
+    resumed = train(start(), source_of(num_workers=1), load=folder / "stream/3-batch")
     assert resumed == unbroken[3:]
 
-    held_out = start().wrap(stream_of(tail="uneven"))
+    held_out = start().wrap(source_of(tail="uneven"))
     assert sorted(flat(flat(from_all_ranks(labels(held_out))))) == list(range(SIZE))
     assert sum(from_all_ranks(held_out.stream.counts[0]["samples"])) == SIZE
 
     def take(loader, count):
         return [batch["labels"].tolist() for _, batch in zip(range(count), loader, strict=False)]
 
-    endless, run, later = take(stream_of(endless=True), 30), start(), start()
-    first, second = run.wrap(stream_of(endless=True)), later.wrap(stream_of(endless=True))
+    endless, run, later = take(source_of(endless=True), 30), start(), start()
+    first, second = run.wrap(source_of(endless=True)), later.wrap(source_of(endless=True))
     next(iter(first))
     assert take(first, 7) + take(first, 6) == endless[:13]  # with nothing lost to reading ahead
     run.save(folder / "mix")
@@ -105,7 +105,7 @@ def check_other_settings(start, folder):
         train(start(), larger(), load=folder / "varying/2-batch")
     for name, loader, options in (
         ("varying", larger(), {"replan": True}),
-        ("stream", stream_of().replace(policy=Budget(90)), {}),
+        ("stream", source_of().replace(policy=Budget(90)), {}),
     ):
         before = train(start(), LOADERS[name]())[:2]
         after = train(start(), loader, load=folder / name / "2-batch", **options)
@@ -113,7 +113,7 @@ def check_other_settings(start, folder):
 
 
 def check_peeks(start):
-    for make in (LOADERS["varying"], stream_of):
+    for make in (LOADERS["varying"], source_of):
         plain = train(start(), make())
         assert train(start(), make(), peek=True) == plain
 

@@ -23,8 +23,8 @@ from tests.integrations.common import (
     SIZE,
     from_all_ranks,
     loader_of,
+    source_of,
     start_workers_from_a_server,
-    stream_of,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -40,7 +40,7 @@ class Run:
 
 
 def accumulation_ends_with_the_epoch():
-    for make in (LOADERS["varying"], stream_of):
+    for make in (LOADERS["varying"], source_of):
         accelerator = Accelerator(cpu=True, gradient_accumulation_steps=100)
         model, synced = accelerator.prepare(torch.nn.Linear(1, 1)), []
         for batch in AccelerateLoader(make(), accelerator):
@@ -77,7 +77,7 @@ def test_other_loaders_are_refused():
     with pytest.raises(TypeError, match="one of omniloader's"):
         AccelerateLoader(DataLoader(range(4)), Accelerator(cpu=True))
     with pytest.raises(ValueError, match="replan=True has no effect"):
-        AccelerateLoader(stream_of(), Accelerator(cpu=True), replan=True)
+        AccelerateLoader(source_of(), Accelerator(cpu=True), replan=True)
 
 
 def bare_loaders_on_two_processes():

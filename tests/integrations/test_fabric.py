@@ -16,8 +16,8 @@ from tests.integrations.common import (
     SIZE,
     check_continues,
     loader_of,
+    source_of,
     start_workers_from_a_server,
-    stream_of,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -55,7 +55,7 @@ def test_one_process_then_two_then_one(tmp_path):
     loops.check_all(Run, tmp_path / "one")
     assert python(__file__, tmp_path, ranks=2).stdout.count("rank passed") == 2
     loops.check_other_ranks(Run, tmp_path / "two")
-    seen = loops.train(ShardedRun(), stream_of(), load=tmp_path / "sharded/2-batch")
+    seen = loops.train(ShardedRun(), source_of(), load=tmp_path / "sharded/2-batch")
     check_continues(tmp_path / "sharded/steps.json", 2, seen, loops.EPOCHS)
 
 
@@ -98,5 +98,5 @@ if __name__ == "__main__":
     Run()
     loops.check_all(Run, folder / "two")
     loops.check_other_ranks(Run, folder / "one")
-    loops.train(ShardedRun(), stream_of(), save=folder / "sharded")
+    loops.train(ShardedRun(), source_of(), save=folder / "sharded")
     print("rank passed")

@@ -40,9 +40,9 @@ from tests.integrations.common import (
     from_all_ranks,
     loader_of,
     save_steps,
+    source_of,
     start_workers_from_a_server,
     step_of_epoch_1,
-    stream_of,
     varying,
 )
 from tests.integrations.loops import labels
@@ -59,7 +59,7 @@ def budgeted(workers=0):
     return loader_of(SAMPLERS["budget"](), workers)
 
 
-KINDS = {"sampler": lambda: loader_of(short()), "stream": stream_of}
+KINDS = {"sampler": lambda: loader_of(short()), "stream": source_of}
 both_kinds = pytest.mark.parametrize("make", KINDS.values(), ids=KINDS)
 
 
@@ -170,7 +170,7 @@ def check_resumes(folder, make, devices=1, estimates=False, **options):
 
 
 def scenarios(folder, devices):
-    for name, make in (("varying", LOADERS["varying"]), ("stream", stream_of)):
+    for name, make in (("varying", LOADERS["varying"]), ("stream", source_of)):
         model = check_resumes(folder / name, make, devices, estimates=True)
         check_whole(model.seen, 3)
         assert model.validated == model.validated[:1] * 3
@@ -180,7 +180,7 @@ def scenarios(folder, devices):
     fit(Recorder(LOADERS["grid"]), devices, save=folder / "grid")
 
     def mix():
-        return stream_of(endless=True)
+        return source_of(endless=True)
 
     model = check_resumes(folder / "mix", mix, devices, limit_train_batches=5, limit_val_batches=2)
     assert model.batches == [
@@ -192,7 +192,7 @@ def scenarios(folder, devices):
     resumed = fit(Recorder(lambda: loader_of(varying(), 2)), devices, folder / "varying/2-batch")
     assert resumed.steps == fit(Recorder(LOADERS["varying"]), devices).steps[2:]
 
-    for make in (lambda: loader_of(short(seed=2)), stream_of):
+    for make in (lambda: loader_of(short(seed=2)), source_of):
         one_loader_for_everything(make, devices)
 
 
@@ -300,9 +300,9 @@ def test_another_budget_needs_replan(tmp_path):
 
 
 def test_a_stream_counts_on_after_an_epoch_end_checkpoint(tmp_path):
-    name = f"{fit(Recorder(stream_of), save=tmp_path).validated_at[0]}-epoch"
+    name = f"{fit(Recorder(source_of), save=tmp_path).validated_at[0]}-epoch"
     trainer = trainer_of(limit_val_batches=0)
-    trainer.fit(Recorder(stream_of), ckpt_path=tmp_path / name)
+    trainer.fit(Recorder(source_of), ckpt_path=tmp_path / name)
     assert trainer.train_dataloader.stream.counts[0]["samples"] == 3 * SIZE
 
 
@@ -355,7 +355,7 @@ def test_peeks_and_the_sanity_check_change_nothing(tmp_path, make):
     assert fit(Peeking(make), 1, tmp_path / "2-batch").steps == plain.steps[2:]
 
 
-@pytest.mark.parametrize("make", [*KINDS.values(), lambda: stream_of(endless=True)])
+@pytest.mark.parametrize("make", [*KINDS.values(), lambda: source_of(endless=True)])
 def test_lr_find_uses_up_no_data(tmp_path, make):
     options = {"limit_train_batches": 3, "limit_val_batches": 0, "default_root_dir": tmp_path}
     model, trainer = Recorder(make), trainer_of(**options)
@@ -428,9 +428,9 @@ def test_a_loader_made_for_another_trainer_is_noticed():
 
 def test_what_would_lose_a_streams_place_is_refused():
     with pytest.raises(RuntimeError, match="LightningLoader"):
-        fit(Recorder(stream_of, unwrapped))
+        fit(Recorder(source_of, unwrapped))
     with pytest.raises(ValueError, match="would start a Mix again"):
-        fit(Recorder(lambda: stream_of(endless=True)), reload_dataloaders_every_n_epochs=1)
+        fit(Recorder(lambda: source_of(endless=True)), reload_dataloaders_every_n_epochs=1)
 
 
 @both_kinds

@@ -13,7 +13,7 @@ from omniloader import DistributedBatchSampler
 from omniloader.integrations.accelerate import AccelerateLoader
 from omniloader.integrations.fabric import FabricLoader
 from tests.helpers import flat, python
-from tests.integrations.common import LOADERS, SIZE, from_all_ranks, loader_of, stream_of, varying
+from tests.integrations.common import LOADERS, SIZE, from_all_ranks, loader_of, source_of, varying
 from tests.integrations.loops import labels
 from tests.integrations.test_lightning import Recorder, trainer_of
 
@@ -31,7 +31,7 @@ def check_shares(batches):
 
 
 def check_wrapper(wrap):
-    for make in (LOADERS["varying"], stream_of):
+    for make in (LOADERS["varying"], source_of):
         loader, resumed, batches = wrap(make()), wrap(make()), []
         for batch in loader:
             batches.append(batch["labels"].tolist())
@@ -43,7 +43,7 @@ def check_wrapper(wrap):
     assert loader.batch_sampler.restore_order(labels(loader)) == list(range(SIZE))
     for sharded in (
         loader_of(DistributedBatchSampler(varying())),
-        stream_of(group=dist.group.WORLD),
+        source_of(group=dist.group.WORLD),
     ):
         with pytest.raises(ValueError, match="only 2 data-parallel ranks"):
             wrap(sharded)
@@ -55,7 +55,7 @@ class SharedRecorder(Recorder):
 
 
 def under_lightning():
-    for make in (LOADERS["varying"], stream_of):
+    for make in (LOADERS["varying"], source_of):
         model = SharedRecorder(make)
         trainer_of(4, max_epochs=1, strategy=ModelParallelStrategy(**SIZES)).fit(model)
         check_shares([step.batch for step in model.steps])

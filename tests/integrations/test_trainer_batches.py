@@ -34,7 +34,7 @@ from tests.integrations.common import (
     check_run,
     from_all_ranks,
     loader_of,
-    stream_of,
+    source_of,
     varying,
 )
 from tests.integrations.trainers import (
@@ -56,7 +56,7 @@ SAVING = {"save_strategy": "steps", "save_steps": 1}
 WORKERS = {"dataloader_num_workers": 1}
 
 
-stream, mixed = partial(stream_of, collate_fn=None), partial(stream_of, endless=True)
+stream, mixed = partial(source_of, collate_fn=None), partial(source_of, endless=True)
 
 
 class Log(TrainerCallback):

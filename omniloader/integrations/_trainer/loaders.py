@@ -138,7 +138,9 @@ class Loader(FeedAttributes):
     def _is_uneven(self) -> bool:
         if isinstance(self.feed, StreamFeed):
             return self.stream.arguments["tail"] == "uneven" and not self.feed.endless
-        return self.batch_sampler.runner.this_pass().course.count % self.batch_sampler.grid_size > 0
+        return (
+            self.batch_sampler.runner.this_pass().remaining.count % self.batch_sampler.grid_size > 0
+        )
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,8 @@ from zlib import crc32
 
 import torch.distributed as dist
 
-from omniloader._run.ranks import group_size
-from omniloader.streaming._background import Signals
-from omniloader.streaming._setup import Setup
+from omniloader._run.background import Signals
+from omniloader._run.ranks import World
 
 T = TypeVar("T")
 
@@ -97,7 +96,7 @@ class Peers:
                 raise TimeoutError(
                     f"rank {self._rank} waited {self._timeout:g} s for "
                     f"{f'ranks {missing}' if missing else 'the other ranks'} to read their data; "
-                    "iterate the loader on every rank, or pass tail='uneven' to let each run "
+                    "iterate the loader on every rank, or pass num_replicas=1 if this rank works "
                     "alone, or raise timeout if reading is that slow"
                 )
             if self._signals.stopped.wait(min(0.0005 + (now - began) / 10, 0.25)):
@@ -129,24 +128,34 @@ class Peers:
 Channel: TypeAlias = Alone | Peers
 
 
-def connect(setup: Setup, group: Any, signals: Signals, timeout: float) -> Channel:
-    """Return the connection for this rank's next pass, without waiting for other ranks."""
-    size = setup.num_replicas
-    if size == 1 or setup.tail == "uneven":
-        return Alone()
-    members = dist.get_process_group_ranks(group or dist.group.WORLD) if group_size() else []
-    if len(members) != size:
-        if setup.mix:
-            return Alone()
-        has = f"the group has {len(members)}" if members else "there is no process group"
-        raise RuntimeError(
-            f"tail={setup.tail!r} needs a process group of {size} ranks, but {has}; call "
-            "torch.distributed.init_process_group(), pass the data-parallel ranks as group=, "
-            "or use tail='uneven'"
-        )
+def connect(world: World, signals: Signals, timeout: float) -> Peers:
+    """Return a new connection to all processes of the group, without waiting for them."""
+    members = world.members
     shared: Any = dist.distributed_c10d._get_default_store()
     name = f"omniloader/{crc32(repr(members).encode()):08x}"
-    # Passes are matched by order, as collectives are: all ranks' nth passes share their keys.
+    # Connections are matched by order, as collectives are: all ranks' nth share their keys.
     number = shared.add(f"{name}/passes/{dist.get_rank()}", 1)
     store = dist.PrefixStore(f"{name}/{number}", shared)  # type: ignore[attr-defined]
-    return Peers(store, size, setup.rank, signals, timeout or shared.timeout.total_seconds())
+    me = members.index(dist.get_rank())
+    return Peers(store, len(members), me, signals, timeout or shared.timeout.total_seconds())
+
+
+def check_agree(world: World, settings: Mapping[str, Any], timeout: float) -> None:
+    """Wait for the other ranks, and raise on all if their `settings` differ or one is missing."""
+    if world.num_replicas == 1 or len(world.members) < world.num_replicas:
+        return
+    signals = Signals()
+    signals.waiting.set()
+    notes = connect(world, signals, timeout).gather((world.rank, dict(settings)))
+    for name in settings:
+        values = [theirs.get(name) for _, theirs in notes]
+        if any(value != values[0] for value in values):
+            raise ValueError(
+                f"the ranks differ in {name}: by process, {values}; build, load and iterate the "
+                "loader in the same way on every rank"
+            )
+    if len({rank for rank, _ in notes}) < world.num_replicas:
+        raise ValueError(
+            f"some batches go to no process: num_replicas is {world.num_replicas}, but the "
+            f"processes have the ranks {[rank for rank, _ in notes]}"
+        )

@@ -35,7 +35,7 @@ class SizedSampler(Protocol):
     def __len__(self) -> int: ...
 
 
-class ArrayStream(Sampler[int], ABC):
+class ArraySampler(Sampler[int], ABC):
     """The base of our own streams, which hand over an epoch as an array and not index by index."""
 
     epoch_requests = 0  # lets a batch sampler see a set_epoch that changed nothing
@@ -55,7 +55,7 @@ class ArrayStream(Sampler[int], ABC):
     def inputs_at(self, epoch: int) -> list[Any]:
         """Return all that `order_at` depends on."""
 
-    def unsharded(self) -> "ArrayStream":
+    def unsharded(self) -> "ArraySampler":
         """Return the stream that a sampler reads if it shares the batches among ranks itself."""
         return self
 
@@ -70,7 +70,7 @@ class ArrayStream(Sampler[int], ABC):
         return (i for start in starts for i in order[start : start + _INDICES_AT_ONCE].tolist())
 
 
-class Stream:
+class IndexSource:
     """A user's index stream, and the epoch that somebody has asked of it.
 
     Where a method takes `whole`, it says that all ranks must read the same indices.
@@ -105,7 +105,7 @@ class Stream:
 
     @property
     def is_random(self) -> bool:
-        is_known = isinstance(self.sampler, (ArrayStream, *_TORCH_RANDOM))
+        is_known = isinstance(self.sampler, (ArraySampler, *_TORCH_RANDOM))
         return is_known or bool(getattr(self.sampler, "shuffle", False))
 
     def members(self) -> Order | None:
@@ -123,7 +123,7 @@ class Stream:
         return getattr(self._read(whole), "num_replicas", 1)
 
     def check_ranks(self) -> None:
-        if isinstance(self.sampler, ArrayStream):
+        if isinstance(self.sampler, ArraySampler):
             self.sampler.check_ranks()
 
     def torch_seed(self, whole: bool) -> int | None:
@@ -138,7 +138,7 @@ class Stream:
     def draw(self, seed: int, epoch: int, torch_seed: int | None, whole: bool) -> Order:
         """Return the stream's indices for `epoch`, and leave the stream at the epoch it had."""
         stream = self._read(whole)
-        if type(stream).__iter__ is ArrayStream.__iter__:
+        if type(stream).__iter__ is ArraySampler.__iter__:
             return stream.order_at(epoch)
         if isinstance(stream, range):
             return RangeOrder(stream)
@@ -163,13 +163,13 @@ class Stream:
     def fingerprint(self, epoch: int) -> list[object]:
         """Return a value that changes with the stream's length, indices, weights or settings."""
         stream = self.sampler
-        if type(stream).__iter__ is ArrayStream.__iter__:
+        if type(stream).__iter__ is ArraySampler.__iter__:
             return list(map(_mark, stream.inputs_at(epoch)))
         attributes = getattr(stream, "__dict__", {})
         return [len(stream), _mark(stream), *(_mark(each, 3) for each in attributes.values())]
 
     def _read(self, whole: bool) -> Any:
-        is_ours = whole and isinstance(self.sampler, ArrayStream)
+        is_ours = whole and isinstance(self.sampler, ArraySampler)
         return self.sampler.unsharded() if is_ours else self.sampler
 
     def _tell(self, epoch: int) -> None:
@@ -179,39 +179,39 @@ class Stream:
             self.sampler.epoch = epoch
 
 
-class StreamView:
+class SamplerView:
     """A batch sampler's `.sampler`: its stream, given a `set_epoch` whether or not it had one.
 
     Frameworks call `set_epoch` here and nowhere else. Other attributes are the stream's.
     """
 
-    _stream: Stream
+    _source: IndexSource
 
-    def __init__(self, stream: Stream) -> None:
-        vars(self)["_stream"] = stream
+    def __init__(self, source: IndexSource) -> None:
+        vars(self)["_source"] = source
 
     @classmethod
-    def stream_of(cls, sampler: SizedSampler) -> Stream:
+    def source_of(cls, sampler: SizedSampler) -> IndexSource:
         """Return the stream behind a view, so that two samplers over it share one epoch."""
-        return sampler._stream if isinstance(sampler, cls) else Stream(sampler)
+        return sampler._source if isinstance(sampler, cls) else IndexSource(sampler)
 
     def set_epoch(self, epoch: int) -> None:
-        self._stream.set_epoch(epoch)
+        self._source.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[int]:
-        return iter(self._stream.sampler)
+        return iter(self._source.sampler)
 
     def __len__(self) -> int:
-        return len(self._stream.sampler)
+        return len(self._source.sampler)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):  # unpickling asks before `_stream` exists
+        if name.startswith("_"):  # unpickling asks before `_source` exists
             raise AttributeError(name)
-        return getattr(self._stream.sampler, name)
+        return getattr(self._source.sampler, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Accelerate assigns `generator` to keep its processes' streams alike.
-        setattr(self._stream.sampler, name, value)
+        setattr(self._source.sampler, name, value)
 
 
 def _seeded(sampler: Any, seed: int) -> Any:

@@ -1,0 +1,61 @@
+"""Finding a value in a sample and measuring it, for datasets and streams alike."""
+
+import reprlib
+from collections.abc import Callable, Mapping
+from numbers import Real
+from typing import Any, TypeAlias
+
+from omniloader._tensors import has_axis, is_numeric
+
+Key: TypeAlias = str | int | Callable[[Any], Any]
+
+
+def look_up(key: Key | None, sample: Any) -> Any:
+    """Return what `key` names in `sample`. `None` names the sample itself."""
+    if key is None or callable(key):
+        return sample if key is None else key(sample)
+    try:
+        return sample[key]
+    except (LookupError, TypeError):
+        if isinstance(sample, Mapping):
+            raise ValueError(
+                f"the sample has no key {key!r}; its keys are {list(sample)}"
+            ) from None
+        raise ValueError(f"the sample {reprlib.repr(sample)} has no key {key!r}") from None
+
+
+def size_of(value: Any) -> float:
+    """Return the length of a sequence. A number, such as a duration, is its own length."""
+    if type(value) is list:
+        return len(value)
+    if isinstance(value, Mapping):
+        raise TypeError(f"got a dict of {list(value)}; choose the key to measure")
+    if getattr(value, "ndim", None) == 0:
+        return value.item()
+    if isinstance(value, Real):
+        return value  # type: ignore[return-value]
+    if not hasattr(value, "__len__"):
+        raise TypeError(f"got {reprlib.repr(value)}, which is not a sequence or a number")
+    return len(value)
+
+
+def default_key(sample: Any) -> str | int | None:
+    """Return the key of `input_ids`, or of the sample's only sequence. `None` is the sample."""
+    if isinstance(sample, Mapping):
+        items = dict(sample)
+    elif isinstance(sample, tuple) and not all(isinstance(item, Real) for item in sample):
+        items = dict(enumerate(sample))
+    elif has_axis(sample):
+        return None
+    else:
+        raise ValueError(
+            f"the sample {reprlib.repr(sample)} is not a sequence of numbers; tokenize or decode "
+            "it first, or say what to measure with length="
+        )
+    if "input_ids" in items:
+        return "input_ids"
+    found = [key for key, value in items.items() if has_axis(value) and is_numeric(value)]
+    if len(found) != 1:
+        has = f"the sequences {found}" if found else f"no sequence of numbers, only {list(items)}"
+        raise ValueError(f"the sample has {has}; say what to measure with length=")
+    return found[0]
