@@ -25,6 +25,7 @@ The modules share these terms:
 """
 
 from omniloader.streaming.loader import StreamLoader
-from omniloader.streaming.sources import Mix, Shards
+from omniloader.streaming.mix import Mix
+from omniloader.streaming.sources import Shards
 
 __all__ = ["Mix", "Shards", "StreamLoader"]

@@ -11,7 +11,7 @@ from omniloader.streaming._interleaving import Interleaver
 from omniloader.streaming._place import Progress, parts_of
 from omniloader.streaming._setup import Setup
 from omniloader.streaming._tables import Pieces
-from omniloader.streaming.sources import Mix
+from omniloader.streaming.mix import Mix
 
 
 class Intake:

@@ -11,7 +11,7 @@ from omniloader.streaming._catalog import Catalog
 from omniloader.streaming._dealing import Dealer
 from omniloader.streaming._fitting import Fitting
 from omniloader.streaming._reading import Key
-from omniloader.streaming.sources import Mix
+from omniloader.streaming.mix import Mix
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,8 @@ from omniloader.streaming._reading import Key
 from omniloader.streaming._setup import Setup
 from omniloader.streaming._state import restored, saved
 from omniloader.streaming._workers import Workers
-from omniloader.streaming.sources import Mix, as_shards
+from omniloader.streaming.mix import Mix
+from omniloader.streaming.sources import as_shards
 
 __all__ = ["StreamLoader"]
 

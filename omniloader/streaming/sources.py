@@ -2,23 +2,19 @@
 
 import dataclasses
 import json
-import math
 import os
 import reprlib
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from functools import cached_property, partial
-from numbers import Real
-from typing import Any, TypeAlias
+from typing import Any
 from zlib import crc32
 
 import numpy as np
 
-from omniloader._checks import one_of, whole_number
+from omniloader._checks import whole_number
 
-__all__ = ["Mix", "Shards"]
-
-Weights: TypeAlias = Sequence[float] | Mapping[Any, float]
+__all__ = ["Shards"]
 
 # Steps of a Hugging Face stream that act on all its shards together, by their class in `datasets`.
 _ACROSS_SHARDS = {
@@ -76,65 +72,9 @@ class Shards:
         return f"{len(self.shards)} shards, checksum {crc32(names.encode()):08x}"
 
 
-class Mix:
-    """Several sources read in fixed shares, without end.
-
-    A source that has been read to its end starts again, with its shards in a new order.
-
-    Args:
-        sources: A list or dict of sources, each as `StreamLoader` takes them.
-        weights: Each source's share, as a list or dict. For a schedule, a function that returns
-            them from the number of tokens that all ranks have read so far.
-        by: Whether the shares are of `"tokens"` or of `"samples"`.
-
-    Examples:
-        >>> from omniloader import Buckets, StreamLoader
-        >>> mix = Mix({"short": ["a"], "long": ["bbb"]}, {"short": 1, "long": 1})
-        >>> sorted(next(iter(StreamLoader(mix, Buckets(4), len, window=4))))
-        ['a', 'a', 'a', 'bbb']
-    """
-
-    def __init__(
-        self,
-        sources: Sequence[Any] | Mapping[Any, Any],
-        weights: Weights | Callable[[float], Weights],
-        *,
-        by: str = "tokens",
-    ) -> None:
-        if not isinstance(sources, list | tuple | Mapping):
-            raise TypeError(f"sources must be a list or a dict, got {reprlib.repr(sources)}")
-        self.sources = dict(sources if isinstance(sources, Mapping) else enumerate(sources))
-        if not self.sources:
-            raise ValueError("sources is empty; give at least one")
-        for source in self.sources.values():
-            _check_source(source)
-        self.weights, self.by = weights, one_of("by", by, ("tokens", "samples"))
-        self.shares(0)
-
-    def shares(self, tokens: float) -> list[float]:
-        """Return the sources' shares, which sum to 1, after `tokens` tokens."""
-        weights: Any = self.weights(tokens) if callable(self.weights) else self.weights
-        if isinstance(weights, Mapping):
-            if weights.keys() != self.sources.keys():
-                raise ValueError(
-                    f"weights names {list(weights)}, but the sources are {list(self.sources)}"
-                )
-            weights = [weights[name] for name in self.sources]
-        values = weights.tolist() if hasattr(weights, "tolist") else weights
-        if not isinstance(values, Sequence) or len(values) != len(self.sources):
-            raise ValueError(
-                f"weights must have an entry for each of the {len(self.sources)} sources, "
-                f"got {weights!r}"
-            )
-        is_sound = all(isinstance(value, Real) and not value < 0 for value in values)
-        if not (is_sound and 0 < (total := sum(values)) < math.inf):
-            raise ValueError(f"weights must be finite, not negative and not all 0, got {values}")
-        return [float(value / total) for value in values]
-
-
 def as_shards(source: Any, presharded: bool) -> Shards:
     """Return any source but a `Mix` as shards."""
-    _check_source(source)
+    check_source(source)
     if isinstance(source, Shards):
         return source
     is_hugging_face_stream = hasattr(source, "num_shards") and hasattr(source, "shard")
@@ -174,9 +114,7 @@ def _steps_across_shards(step: Any) -> set[str]:
     return own.union(*map(_steps_across_shards, inputs))
 
 
-def _check_source(source: Any) -> None:
-    if isinstance(source, Mix):
-        raise TypeError("a Mix cannot hold a Mix; list all sources in one, with their final shares")
+def check_source(source: Any) -> None:
     if isinstance(source, Iterator):
         raise TypeError(
             f"source is a one-shot iterator ({type(source).__name__}), but epochs and resuming "
