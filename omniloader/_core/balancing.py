@@ -64,6 +64,23 @@ def balance(lengths: ArrayLike, num_replicas: int, policy: Policy) -> list[list[
     return [list(share.batches()) for share in best]
 
 
+def cut_step(planner: Planner, indices: Array, num_replicas: int) -> list[list[Array]]:
+    """Return each rank's micro-batches of one step's samples, as arrays of dataset indices.
+
+    Every rank gets equally many. One that no sample is left for is empty. The caller has checked
+    the samples with `planner.skipped`, and left out those to skip.
+    """
+    if not len(indices):
+        return [[] for _ in range(num_replicas)]
+    plan = planner.cut_whole(indices)
+    each = -(-len(plan) // num_replicas)
+    plan = planner.split(plan, min(each * num_replicas, planner.leads(plan).sum()) - len(plan))
+    rank_of = _longest_first(planner.costs(plan), num_replicas, each)
+    batches = np.split(plan.indices, plan.offsets[1:-1])
+    shares = [[batches[b] for b in np.flatnonzero(rank_of == r)] for r in range(num_replicas)]
+    return [share + [indices[:0]] * (each - len(share)) for share in shares]
+
+
 def _by_sample(planner: Planner, samples: Array, count: int) -> Iterator[list[Plan]]:
     """Share out the samples and cut each rank's. Yield that, and again after each trade."""
     costs = planner.limits.pricing.of_samples(planner.room(samples))

@@ -6,8 +6,8 @@ import numpy as np
 
 from omniloader._checks import Array
 from omniloader._core.costs import Pricing
-from omniloader._core.plan import even_offsets, field_sum, widened
-from omniloader._core.sorting import narrowed, sort_pools, tile
+from omniloader._core.plan import even_offsets, field_sum, ranges, widened
+from omniloader._core.sorting import narrowed, runs_of, sort_pools, tile
 from omniloader._core.spread import spread_offsets
 
 
@@ -48,6 +48,18 @@ def cut_buckets(
         return pricing.of_batches(lengths.take(plan[0], axis=0), plan[1]).sum().item()
 
     return min(candidates(), key=cost)
+
+
+def in_whole_batches(groups: Array, size: int) -> Array:
+    """Return which samples are, in their group, among the first that fill whole batches of `size`.
+
+    Choose them before sorting by length, or the longest would be left over in every epoch.
+    """
+    members, offsets = runs_of(groups)
+    counts = np.diff(offsets)
+    kept = np.zeros(len(groups), bool)
+    kept[members[ranges(offsets[:-1], counts - counts % size)]] = True
+    return kept
 
 
 def single_offsets(lengths: Array, batch_size: int) -> Array:

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from omniloader._checks import Array, check_range
+from omniloader._core.buckets import in_whole_batches
 from omniloader._core.cutting import Cut, UnitTooLargeError, cut_samples, units_of
 from omniloader._core.limits import Limits
 from omniloader._core.plan import Plan, checksum, ranges
@@ -126,6 +127,12 @@ class Planner:
         del lengths  # saves a quarter of the peak memory
         return self.ordered(indices.take(order), offsets, seed)
 
+    def cut_whole(self, indices: Array) -> Plan:
+        """Return the batches of `indices` as one pool, in no special order. None is left out."""
+        self.rules.check(indices)
+        order, offsets = self._cut_pools(indices, self.lengths[indices], None, self.cut)
+        return Plan(indices[order], offsets, np.arange(len(offsets) - 1))
+
     def ordered(self, indices: Array, offsets: Array, seed: int) -> Plan:
         count = len(offsets) - 1
         order = permutation(count, seed) if self.shuffle else np.arange(count)
@@ -150,16 +157,13 @@ class Planner:
         return Plan(plan.indices, offsets, ranges(firsts[plan.order], np.diff(firsts)[plan.order]))
 
     def _whole_batches(self, indices: Array) -> Array:
-        # They go before sorting, or the longest samples would be the ones to go in every epoch.
         size = self.limits.max_batch_size or 1
         if not self.rules:
             return indices[: len(indices) - len(indices) % size]
         keys = self.rules.at(indices)
         order = units_of(keys["together"])[0] if self.rules.together else np.arange(len(indices))
-        by_group, groups = runs_of(keys.get("group_by", np.zeros_like(indices))[order])
-        counts = np.diff(groups) % size
-        kept = np.ones(len(indices), bool)
-        kept[order[by_group[ranges(groups[1:] - counts, counts)]]] = False
+        kept = np.empty(len(indices), bool)
+        kept[order] = in_whole_batches(keys.get("group_by", np.zeros_like(indices))[order], size)
         if self.rules.together:
             kept = ~np.isin(keys["together"], keys["together"][~kept])
         return indices[kept]
@@ -169,6 +173,11 @@ class Planner:
         if pool_size is None and self._copies_need_pools(indices):
             pool_size = self._pool_of_batches(self.limits.room(lengths))
             own_cut = own_cut if self.version > 1 else None  # planner 1 failed to ask it here
+        return self._cut_pools(indices, lengths, pool_size, own_cut)
+
+    def _cut_pools(
+        self, indices: Array, lengths: Array, pool_size: int | None, own_cut: Cut | None
+    ) -> tuple[Array, Array]:
         keys = self.rules.at(indices)
         try:
             return cut_samples(self.policy, lengths, pool_size=pool_size, own_cut=own_cut, **keys)
