@@ -39,7 +39,11 @@ def form_steps(
         part, spare = _whole_steps(planner, part, seeds("tail"), last, strict)
         left_over.append(part.serving(part.order[spare]).joined())
         part = part.serving(np.delete(part.order, spare))
-        served.append(_by_cost(planner, part) if _balances(planner) else part)
+        if _balances(planner) and len(part):
+            part = part.serving(
+                part.order[steps_by_cost(planner.costs(part)[part.order], grid.size)]
+            )
+        served.append(part)
     return _shuffled(planner, chained(served), seeds), chained(left_over)
 
 
@@ -94,15 +98,12 @@ def _balances(planner: Planner) -> bool:
     return planner.grid.balance and (planner.shuffle or planner.version == 1)
 
 
-def _by_cost(planner: Planner, plan: Plan) -> Plan:
-    """Return `plan` by rising cost, but with an incomplete step of the cheapest batches last.
+def steps_by_cost(costs: Array, size: int) -> Array:
+    """Return batches by rising cost, but with an incomplete step of the cheapest last.
 
-    Cutting the sorted costs into steps minimises the sum of the steps' slowest batches.
+    Cutting that order into steps of `size` minimises the sum of the steps' slowest batches.
     """
-    if not len(plan):
-        return plan
-    order = plan.order[sort_pools(planner.costs(plan)[plan.order])]
-    return plan.serving(np.roll(order, -(len(order) % planner.grid.size)))
+    return np.roll(sort_pools(costs), -(len(costs) % size))
 
 
 def _shuffled(planner: Planner, plan: Plan, seeds: Callable[[str], int]) -> Plan:

@@ -1,20 +1,94 @@
-"""The saved state of a batch sampler: its format, and reading the formats before it."""
+"""Saved states: the checks that all share, a batch sampler's format, and the formats before it."""
 
 import json
+import reprlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
+from zlib import crc32
 
-FORMAT = 2
+
+@dataclass(frozen=True)
+class Format:
+    """One kind of saved state: a flat dict of plain values, of which `body` is a JSON object.
+
+    The keys are the same at every point of a run and in every release, because
+    `torch.distributed.checkpoint` loads only the keys that a fresh state has. So whatever varies
+    goes into the body, and the checksum does too.
+
+    Attributes:
+        owner: What saves it, for errors.
+        key: The key of the format's version.
+        version: The version that is written. Every earlier one can be read.
+        body: The key of the JSON string.
+        types: The types that each other key may have. An integer is never negative.
+    """
+
+    owner: str
+    key: str
+    version: int
+    body: str
+    types: Mapping[str, tuple[type, ...]]
+
+    def write(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        """Return a state of `fields`, which hold the body as a dict."""
+        state = {self.key: self.version, **fields}
+        body = json.loads(json.dumps(state[self.body]))  # as it will be read: keys are strings
+        body["checksum"] = self._checksum(state, body)
+        return state | {self.body: json.dumps(body, separators=(",", ":"))}
+
+    def read(self, state: Any) -> dict[str, Any]:
+        """Return the version and fields of `state`, or refuse it as foreign, newer or damaged."""
+        if not isinstance(state, Mapping) or self.key not in state:
+            found = f"keys {list(state)}" if isinstance(state, Mapping) else reprlib.repr(state)
+            raise ValueError(
+                f"state has no {self.key!r} (got {found}); "
+                f"pass what {self.owner}'s state_dict() returned"
+            )
+        if state[self.key] not in range(1, self.version + 1):
+            raise ValueError(
+                f"state has format version {state[self.key]!r}, but this release reads versions "
+                f"up to {self.version}; upgrade omniloader"
+            )
+        if missing := [name for name in (*self.types, self.body) if name not in state]:
+            raise ValueError(f"state is truncated: it lacks {', '.join(missing)}")
+        for name, types in self.types.items():
+            if type(state[name]) not in types or (type(state[name]) is int and state[name] < 0):
+                raise damaged(name, state[name])
+        try:
+            body = state[self.body]  # the samplers' first format held a dict
+            body = {**(json.loads(body) if isinstance(body, str) else body)}
+        except (TypeError, ValueError):
+            raise damaged(self.body, state[self.body]) from None
+        if "checksum" in body and body.pop("checksum") != self._checksum(state, body):
+            raise ValueError(
+                "state is damaged: it has changed since it was saved, and fails its checksum; "
+                "load it as state_dict() returned it"
+            )
+        return {name: state[name] for name in (self.key, *self.types)} | {self.body: body}
+
+    def _checksum(self, state: Mapping[str, Any], body: dict[str, Any]) -> int:
+        fields = [state[name] for name in (self.key, *sorted(self.types))]
+        return crc32(json.dumps([fields, body]).encode())
+
+
+def damaged(name: str, value: Any) -> ValueError:
+    return ValueError(f"state is damaged: {name} is {reprlib.repr(value)}")
+
+
+_SAMPLERS = Format(
+    "a batch sampler",
+    "omniloader_format",
+    2,
+    "plan",
+    dict.fromkeys(("epoch", "step", "within_step", "batches_per_step"), (int,))
+    | {"finished": (bool,), "torch_seed": (int, type(None))},
+)
 
 
 @dataclass(frozen=True)
 class State:
-    """Format 2. `docs/resuming.md` describes each field.
-
-    `plan` is saved as one JSON string, so that the keys are the same at every point of a run:
-    `torch.distributed.checkpoint` loads only the keys that a fresh sampler's state has.
-    """
+    """A batch sampler's state. `docs/resuming.md` describes each field."""
 
     epoch: int
     step: int = 0
@@ -29,57 +103,29 @@ class State:
         return bool(self.step or self.within_step)
 
     def to_dict(self) -> dict[str, Any]:
-        return {"omniloader_format": FORMAT, **vars(self), "plan": json.dumps(self.plan)}
-
-
-_COUNTS = ("epoch", "step", "within_step", "batches_per_step")
+        return _SAMPLERS.write(vars(self))
 
 
 def parse_state(saved: Any) -> State:
     """Return `saved` as a `State`, or refuse it as foreign, newer or damaged."""
-    if not isinstance(saved, Mapping) or "omniloader_format" not in saved:
-        found = f"keys {list(saved)}" if isinstance(saved, Mapping) else type(saved).__name__
-        raise ValueError(
-            f"state has no 'omniloader_format' (got {found}); "
-            "pass what a batch sampler's state_dict() returned"
-        )
-    if saved["omniloader_format"] not in (1, FORMAT):
-        raise ValueError(
-            f"state has format version {saved['omniloader_format']!r}, but this release reads "
-            f"versions up to {FORMAT}; upgrade omniloader"
-        )
-    missing = [name for name in State.__annotations__ if name not in saved]
-    if missing:
-        raise ValueError(f"state is truncated: it lacks {', '.join(missing)}")
-    sound = {name: type(saved[name]) is int and saved[name] >= 0 for name in _COUNTS}
-    sound["finished"] = type(saved["finished"]) is bool
-    sound["torch_seed"] = saved["torch_seed"] is None or type(saved["torch_seed"]) is int
-    plan = _parse_plan(saved)
-    sound["plan"] = plan is not None
-    for name, is_sound in sound.items():
-        if not is_sound:
-            raise ValueError(f"state is damaged: {name} is {saved[name]!r}")
-    fields: dict[str, Any] = {name: saved[name] for name in State.__annotations__} | {"plan": plan}
-    return State(**fields)
-
-
-def _parse_plan(saved: Mapping[str, Any]) -> dict[str, Any] | None:
-    is_mid_epoch = saved["step"] or saved["within_step"]
+    fields = _SAMPLERS.read(saved)
+    version, state = fields.pop(_SAMPLERS.key), State(**fields)
     try:
-        if saved["omniloader_format"] == 1:
-            plan = _from_format_1(saved["plan"]) if is_mid_epoch else {}
-        else:
-            plan = json.loads(saved["plan"])
+        if version == 1:
+            state = replace(state, plan=_from_format_1(state.plan) if state.is_mid_epoch else {})
     except (KeyError, TypeError, ValueError):
-        return None
-    if not is_mid_epoch:
-        return plan if isinstance(plan, dict) else None
-    is_sound = _has(plan, lengths=str, digest=str, read=int, held=list, legs=list) and plan["legs"]
-    phases = plan["legs"] if is_sound else [None]
-    is_sound = all(
-        _has(phase, step=int, replanned=bool, planner=int, settings=dict) for phase in phases
+        raise damaged("plan", saved["plan"]) from None
+    if state.is_mid_epoch and not _is_whole(state.plan):
+        raise damaged("plan", saved["plan"])
+    return state
+
+
+def _is_whole(plan: dict[str, Any]) -> bool:
+    if not (_has(plan, lengths=str, digest=str, read=int, held=list, legs=list) and plan["legs"]):
+        return False
+    return all(
+        _has(phase, step=int, replanned=bool, planner=int, settings=dict) for phase in plan["legs"]
     )
-    return plan if is_sound else None
 
 
 def _has(value: Any, **types: type) -> bool:

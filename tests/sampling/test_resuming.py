@@ -286,10 +286,16 @@ def test_another_regime_is_refused():
 
 
 def test_truncated_foreign_and_newer_states_are_refused():
-    good = saved_in_epoch_two()
-    plan = json.loads(good["plan"])
-    newer = plan | {"legs": [plan["legs"][0] | {"planner": 3}]}
+    sealed = saved_in_epoch_two()
+    plan = json.loads(sealed["plan"])
     bad = [
+        (sealed | change, "checksum")
+        for change in ({"step": 3}, {"epoch": 1}, {"plan": json.dumps(plan | {"read": 1})})
+    ]
+    del plan["checksum"]  # released states have none, so the other checks must hold without it
+    good = sealed | {"plan": json.dumps(plan)}
+    newer = plan | {"legs": [plan["legs"][0] | {"planner": 3}]}
+    bad += [
         (None, "omniloader_format"),
         ({"epoch": 2, "position": 3}, "omniloader_format"),
         (good | {"omniloader_format": 3}, "version 3"),
