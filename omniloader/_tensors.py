@@ -22,6 +22,13 @@ def is_label(key: object, dtype: torch.dtype) -> bool:
     return key in LABEL_KEYS and is_integer(dtype)
 
 
+def model_dtype(key: object, dtype: torch.dtype) -> torch.dtype:
+    """Return `dtype`, or int64 if `key` holds integers that a loss or an embedding would refuse."""
+    is_ids = str(key).endswith(("input_ids", "token_type_ids", "position_ids"))
+    is_narrow = is_ids and is_integer(dtype) and dtype != torch.int32
+    return torch.int64 if is_narrow or is_label(key, dtype) else dtype
+
+
 def is_array(value: object) -> bool:
     """Say whether `value` is a tensor or a NumPy array of numbers."""
     return isinstance(value, Tensor) or (

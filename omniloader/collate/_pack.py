@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from omniloader._checks import Array
-from omniloader._tensors import check_fill
+from omniloader._tensors import check_fill, model_dtype
 from omniloader.collate._memory import cat, empty
 from omniloader.collate._rows import Rows, spaced
 from omniloader.collate.rules import Key
@@ -44,6 +44,11 @@ class Pack:
         filled = np.append(self.lengths, 0).repeat(np.append(self.lengths + self.gaps, self.tail))
         return self.offsets < filled
 
+    @cached_property
+    def real_and_first(self) -> tuple[Tensor, Tensor]:
+        """Rows that are true on the samples' tokens, and on each one's first."""
+        return torch.from_numpy(self.is_token[None]), torch.from_numpy(self.offsets[None] == 0)
+
     def per_token(self, key: Key, values: list[Any]) -> Rows:
         """Read a column that must have one entry for each token."""
         rows = Rows.of(key, values)
@@ -53,7 +58,7 @@ class Pack:
                 f"{self.lengths[i]}; if it does not hold one entry per token, give it "
                 "Concat(), Stack(), Pad() or Keep() in rules"
             )
-        return rows
+        return rows.to(model_dtype(key, rows.dtype))
 
     def row(self, rows: Rows, fill: float) -> Tensor:
         """Return the samples end to end as `[1, T]`, with `fill` as padding."""

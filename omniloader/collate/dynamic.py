@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 
 from omniloader._checks import one_of
-from omniloader._tensors import IGNORE_INDEX, is_label
+from omniloader._tensors import IGNORE_INDEX, is_label, model_dtype
 from omniloader.collate._columns import concat, for_loss, require_key, stack, stack_or_list
 from omniloader.collate._levels import Level, loaded
 from omniloader.collate._masks import (
@@ -220,8 +220,8 @@ class DynamicCollator:
         column = column_of(key, values, rule, spec)
         fill = self._fill(key, rule, column.dtype)
         is_unsigned = fill == IGNORE_INDEX and not column.dtype.is_signed
-        if spec is None and (is_unsigned or is_label(key, column.dtype)):
-            column = column.to(torch.int64)
+        if spec is None:
+            column = column.to(torch.int64 if is_unsigned else model_dtype(key, column.dtype))
         regimes = rule.regime if isinstance(rule.regime, tuple) else [rule.regime] * len(rule.axes)
         widths = list(map(self._width, repeat(key), regimes, column.longest))
         if column.longest == [1] and any(map(hides_all, supplied.values())):

@@ -8,17 +8,16 @@ import torch
 from torch import Tensor
 
 from omniloader._checks import whole_number, whole_number_or_none
-from omniloader._tensors import IGNORE_INDEX, LABEL_KEYS, has_axis
-from omniloader.collate._columns import is_blank, is_sequence, require_key, stack_or_list
+from omniloader._tensors import LABEL_KEYS, has_axis, model_dtype
+from omniloader.collate._columns import for_loss, is_blank, is_sequence, require_key, stack_or_list
 from omniloader.collate._levels import Level, loaded
 from omniloader.collate._pack import Pack
 from omniloader.collate._rows import Rows
+from omniloader.collate._targets import LOSS_MASKS, filled_mask, targets
 from omniloader.collate.dynamic import DynamicCollator
 from omniloader.collate.rules import Key, Rules, checked_rules
 
 __all__ = ["PackedCollator"]
-
-_LOSS_MASKS = ("completion_mask", "assistant_masks")
 
 
 class PackedCollator:
@@ -38,6 +37,8 @@ class PackedCollator:
 
     Args:
         key: The key of the tokens, or their position in a tuple.
+        causal: Whether the model predicts each token from those before it. With `False`, as for
+            an encoder, no labels are made, and a sample's first label is kept.
         pad_to: Pad the row to this length. The padding is a separate segment. A longer batch is
             an error.
         pad_value: The token to pad with.
@@ -65,6 +66,7 @@ class PackedCollator:
         self,
         key: Key = "input_ids",
         *,
+        causal: bool = True,
         pad_to: int | None = None,
         pad_value: float = 0,
         position_start: int = 0,
@@ -73,13 +75,13 @@ class PackedCollator:
         multiple_of: int = 1,
         seq_idx: bool = False,
         block_mask: bool = False,
-        loss_masks: Iterable[Key] = _LOSS_MASKS,
+        loss_masks: Iterable[Key] = LOSS_MASKS,
     ) -> None:
         if isinstance(loss_masks, str) or not isinstance(loss_masks, Iterable):
             raise TypeError(
                 f"loss_masks must list keys, such as ['completion_mask'] or [], got {loss_masks!r}"
             )
-        self.key, self.pad_value = key, pad_value
+        self.key, self.causal, self.pad_value = key, causal, pad_value
         self.pad_to = whole_number_or_none("pad_to", pad_to)
         self.position_start = whole_number("position_start", position_start, 0)
         self.rules = checked_rules(rules)
@@ -109,10 +111,12 @@ class PackedCollator:
         positions = pack.positions(self.position_start, columns.pop("position_ids", None))
 
         batch: dict[Any, Any] = {key: pack.row(tokens, self.pad_value)}
+        labels = {"labels": batch[key]} if self.causal and "labels" not in rules else {}
         for name in LABEL_KEYS:
-            if name in columns or (name == "labels" and name not in rules):
-                rows = pack.per_token(name, columns.pop(name)) if name in columns else tokens
-                batch[name] = _targets(pack, rows, masks.values(), shift=name == "shift_labels")
+            if name in columns and (self.causal or has_axis(columns[name][0])):
+                labels[name] = pack.row(pack.per_token(name, columns.pop(name)), 0)
+        for name, row in labels.items():
+            batch[name] = targets(name, row, masks, *pack.real_and_first, self.causal)
         columns.pop("labels_mask", None)
         for name, values in columns.items():
             if name in masks:
@@ -120,14 +124,14 @@ class PackedCollator:
             elif is_sequence(values) or (is_blank(values) and not pack.lengths.any()):
                 batch[name] = pack.row(pack.per_token(name, values), 0)
             else:
-                batch[name] = stack_or_list(name, values, may_lack=False)
+                batch[name] = for_loss(name, stack_or_list(name, values, may_lack=False))
         batch |= {"position_ids": positions} | self._boundaries(pack)
         return batch | _by_rule(level, rules, len(kept)) if rules else batch
 
     def _loss_masks(self, pack: Pack, level: Level) -> dict[Key, Tensor]:
         """Return the row of each loss mask. It is true throughout a sample that lacks the mask."""
         names = [level.key(name) for name in self.loss_masks]
-        if set(names) - set(_LOSS_MASKS) and not level.columns.keys() & names:
+        if set(names) - set(LOSS_MASKS) and not level.columns.keys() & names:
             raise ValueError(
                 f"loss_masks names {names}, but the samples' keys are {list(level.columns)}; "
                 "if a sample has no mask, set the key to None"
@@ -136,8 +140,7 @@ class PackedCollator:
         for name in ("labels_mask", *names):
             flags = level.columns.get(name, [])
             if any(own is not None for own in flags):
-                pairs = zip(flags, pack.lengths.tolist(), strict=True)
-                flags = [[True] * length if own is None else own for own, length in pairs]
+                flags = filled_mask(flags, pack.lengths.tolist())
                 rows[name] = pack.row(pack.per_token(name, flags), 0)
         return rows
 
@@ -162,22 +165,7 @@ def _tokens(key: Key, values: list[Any]) -> Rows:
         raise
     if tokens.longest == [1] and tokens.pieces[0].ndim > 1 and not tokens.dtype.is_floating_point:
         raise ValueError(f"{key!r} has shape (1, T); drop the tokenizer's batch axis")
-    return tokens
-
-
-def _targets(pack: Pack, rows: Rows, masks: Iterable[Tensor], shift: bool) -> Tensor:
-    """Return a row of labels. With `shift`, each cell is the label of the token after it."""
-    targets = pack.row(rows if rows.dtype.is_floating_point else rows.to(torch.int64), IGNORE_INDEX)
-    if not shift:
-        starts = torch.from_numpy(pack.boundaries[:-1]).to(targets.device)
-        targets.index_fill_(1, starts, IGNORE_INDEX)  # no sample predicts the next one's start
-    for mask in masks:
-        hidden = mask == 0
-        if shift:
-            hidden[0, ~pack.is_token | (pack.offsets == 0)] = False
-            hidden = hidden.roll(-1, 1)
-        targets[hidden] = IGNORE_INDEX
-    return targets
+    return tokens.to(model_dtype(key, tokens.dtype))
 
 
 def _by_rule(level: Level, rules: Rules, size: int) -> dict[Any, Any]:

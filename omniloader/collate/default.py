@@ -1,0 +1,225 @@
+"""The collator that a `Loader` uses when it is given none."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from omniloader._core.policies import Policy, limits_of
+from omniloader._samples import default_key
+from omniloader._tensors import IGNORE_INDEX, LABEL_KEYS, has_axis, is_integer, to_tensor
+from omniloader.collate._columns import exemplar, is_sequence, require_all
+from omniloader.collate._levels import named_columns
+from omniloader.collate._targets import LOSS_MASKS, filled_mask, targets
+from omniloader.collate.dynamic import DynamicCollator
+from omniloader.collate.packed import PackedCollator
+from omniloader.collate.regimes import NativeLength, Regime
+from omniloader.collate.rules import Concat, Key, Pad
+
+_Columns = dict[Any, list[Any]]
+
+# The names that transformers' processors use.
+_MAIN_INPUTS = ("input_ids", "pixel_values", "input_values", "input_features")
+_IMAGE_PARTS = ("pixel_values", "pixel_values_videos", "image_grid_thw", "video_grid_thw")
+_UNMASKED = ("_mask", "_masks", "labels", "token_type_ids", "position_ids", "offset_mapping")
+
+
+def default_collator(
+    policy: Policy, pad_id: int | None, causal: bool | None, key: Key | None = None
+) -> "DefaultCollator":
+    """Return the collator that fits `policy`. `key` is the key that the loader measures."""
+    if isinstance(pad_id, bool) or not isinstance(pad_id, int | np.integer | None):
+        raise TypeError(f"pad_id must be a token id, got {pad_id!r}")
+    if not isinstance(causal, bool | None):
+        raise TypeError(f"causal must be True or False, got {causal!r}")
+    if policy.packed and causal is None:
+        raise ValueError(
+            "packs need causal=True, for a model that predicts the next token, or causal=False"
+        )
+    given = limits_of(policy).regime
+    regime, *others = [given] if isinstance(given, Regime) else given
+    if any(other != regime for other in others):
+        raise ValueError(
+            "the policy has a regime for each field, but the loader cannot tell which key each "
+            "field is; pass collate_fn=DynamicCollator(regime={key: regime, ...})"
+        )
+    if policy.packed and not (isinstance(regime, NativeLength) and regime.multiple_of % 1 == 0):
+        raise ValueError(
+            f"the samples of a pack cannot be padded by {regime!r}; use NativeLength with a whole "
+            "multiple_of, or pass your own collate_fn"
+        )
+    return DefaultCollator(bool(policy.packed), regime, pad_id, bool(causal), key)
+
+
+@dataclass(frozen=True)
+class DefaultCollator:
+    """Sets up a `DynamicCollator` or a `PackedCollator` from the keys of each batch's samples."""
+
+    packed: bool
+    regime: Regime
+    pad_id: int | None
+    causal: bool
+    key: Key | None
+
+    def __call__(self, samples: Sequence[Any]) -> Any:
+        """Return the batch of `samples`."""
+        if len(samples) and _is_bare(samples[0]):
+            if not _holds_ids(list(samples)):
+                batch = self([(sample,) for sample in samples])
+                return batch if self.packed else batch[0]
+            samples = [{"input_ids": sample} for sample in samples]
+        columns = named_columns(samples)
+        main = self._main_key(samples[0], columns)
+        tokens = "input_ids" if "input_ids" in columns else main
+        if tokens is not None and not _holds_ids(columns[tokens]):
+            tokens = None
+        self._check_effect(columns, tokens, isinstance(samples[0], Mapping))
+        if isinstance(samples[0], Mapping):
+            columns = self._named_for_models(columns)
+            rows = zip(*columns.values(), strict=True)
+            samples = [dict(zip(columns, row, strict=True)) for row in rows]
+        if self.packed:
+            return self._pack(samples, columns, main)
+        return self._pad(samples, columns, tokens)
+
+    def _main_key(self, sample: Any, columns: _Columns) -> Any:
+        """Return the key of the sequence that gives a sample its length, if there is one."""
+        key = self.key
+        if key not in columns or not has_axis(columns[key][0]):
+            key = None
+            with suppress(ValueError):
+                key = default_key(sample)
+        return list(columns)[key] if key is not None and key not in columns else key  # type: ignore[index]
+
+    def _check_effect(self, columns: _Columns, tokens: Any, is_dict: bool) -> None:
+        ids = [key for key in columns if str(key).endswith("input_ids")]
+        if self.pad_id is None and ids and not self.packed:
+            raise ValueError(
+                f"to pad {ids[0]!r}, the loader needs pad_id, such as tokenizer.pad_token_id"
+            )
+        if self.pad_id is not None and tokens is None and not ids:
+            raise ValueError(
+                f"pad_id has no effect, since the loader finds no token ids in {list(columns)}; "
+                "leave it out, or name the tokens with length="
+            )
+        if self.causal and (tokens is None or not is_dict):
+            raise ValueError(
+                "causal=True makes labels of the tokens, so a sample must be a list of token ids "
+                f"or a dict with 'input_ids', but its keys are {list(columns)}"
+            )
+
+    def _named_for_models(self, columns: _Columns) -> _Columns:
+        """Return the columns with a class `label` as `labels`, and with no gaps in a loss mask."""
+        if not self.causal and "labels" not in columns and columns.keys() & _MAIN_INPUTS:
+            columns = {"labels" if key == "label" else key: columns[key] for key in columns}
+        for name in columns.keys() & LOSS_MASKS if "input_ids" in columns else ():
+            require_all("input_ids", columns["input_ids"])
+            columns[name] = filled_mask(columns[name], list(map(len, columns["input_ids"])))
+        return columns
+
+    def _pack(self, samples: Sequence[Any], columns: _Columns, main: Any) -> Any:
+        if main is None:
+            raise ValueError(f"cannot tell which of {list(columns)} to pack; name it with length=")
+        batch = PackedCollator(
+            main,
+            causal=self.causal,
+            pad_value=self.pad_id or 0,
+            multiple_of=int(self.regime.padded_length(1)),
+            rules=_image_rules(columns),
+        )(samples)
+        if not batch[main].is_floating_point():
+            batch[main] = batch[main].long()
+        return batch
+
+    def _pad(self, samples: Sequence[Any], columns: _Columns, tokens: Any) -> Any:
+        rules = _image_rules(columns)
+        padded = [key for key in columns if key not in rules and is_sequence(columns[key])]
+        ids = [key for key in columns if key == tokens or str(key).endswith("input_ids")]
+        fills = {key: IGNORE_INDEX for key in padded if ids and str(key).endswith("labels")}
+        masks = {key: f"{key}_mask" for key in padded if not str(key).endswith(_UNMASKED)}
+        masks |= {key: _mask_name(key) for key in ids}
+        masks |= {key: f"{key}_mask" for key, rule in rules.items() if isinstance(rule, Pad)}
+        is_dict = isinstance(samples[0], Mapping)
+        batch = DynamicCollator(
+            regime=dict.fromkeys(self._rounded(columns, padded), self.regime),
+            pad_values=fills | dict.fromkeys(ids, self.pad_id or 0),
+            masks=masks if is_dict else True,
+            rules=rules,
+        )(samples)
+        if not is_dict:
+            return batch
+        if tokens is not None:
+            self._add_targets(batch, batch[tokens], batch[masks[tokens]])
+        for key in ids:
+            batch[key] = batch[key].long()
+            if masks[key].endswith("attention_mask"):  # some models subtract it from 1
+                batch[masks[key]] = batch[masks[key]].long()
+        return batch
+
+    def _rounded(self, columns: _Columns, padded: list[Any]) -> list[Any]:
+        """Return the keys that the policy's regime pads: what it measured, and what runs beside."""
+        if self.regime == NativeLength():
+            return []
+        if self.key in columns and isinstance(columns[self.key][0], float):
+            raise ValueError(
+                f"the policy's regime is in the unit of {self.key!r}, which the loader cannot "
+                "turn into a number of steps; pass collate_fn=DynamicCollator(regime=...)"
+            )
+        if self.key not in padded:
+            return padded
+        sizes = {key: [len(v) for v in columns[key] if v is not None] for key in padded}
+        return [key for key in padded if sizes[key] == sizes[self.key] or key in LABEL_KEYS]
+
+    def _add_targets(self, batch: dict[Any, Any], tokens: Tensor, real: Tensor) -> None:
+        masks = {name: batch[name] for name in ("labels_mask", *LOSS_MASKS) if name in batch}
+        if not (masks or self.causal):
+            return
+        if self.causal:
+            batch.setdefault("labels", tokens)
+        first = real & (real.cumsum(1) == 1)
+        for key in batch.keys() & LABEL_KEYS:
+            own = batch[key]
+            if masks.keys() == {"labels_mask"} and not self.causal:  # they need not follow tokens
+                batch[key] = own.masked_fill(masks["labels_mask"] == 0, IGNORE_INDEX)
+            else:
+                batch[key] = targets(key, own, masks, real, first, self.causal)
+        batch.pop("labels_mask", None)
+
+
+def _is_bare(sample: Any) -> bool:
+    """Say whether `sample` is one sequence, and not a dict or a tuple of values."""
+    if isinstance(sample, tuple):
+        return not hasattr(sample, "_fields") and all(isinstance(item, int) for item in sample)
+    return has_axis(sample)
+
+
+def _holds_ids(values: list[Any]) -> bool:
+    value = exemplar(values)
+    if not is_sequence(values):
+        return has_axis(value) and not len(value)
+    return is_integer(to_tensor(value[:1], "a sample").dtype)
+
+
+def _mask_name(key: Key) -> str:
+    prefix = str(key).removesuffix("input_ids")
+    return f"{key}_mask" if prefix == str(key) else f"{prefix}attention_mask"
+
+
+def _image_rules(columns: _Columns) -> dict[Any, Pad | Concat]:
+    """Pad whole `[C, H, W]` images, and join the parts that a vision-language processor makes."""
+    rules: dict[Any, Pad | Concat] = {}
+    for key in columns.keys() & {"image", *_IMAGE_PARTS}:
+        if key in ("image", "pixel_values") and _rank(exemplar(columns[key])) == 3:
+            rules[key] = Pad(axis=(1, 2))
+        elif key != "image" and "input_ids" in columns:
+            rules[key] = Concat()
+    return rules
+
+
+def _rank(value: Any) -> int:
+    if isinstance(value, list | tuple):
+        return 1 + (_rank(value[0]) if value else 0)
+    return getattr(value, "ndim", 0)
