@@ -56,8 +56,8 @@ class Format:
             if type(state[name]) not in types or (type(state[name]) is int and state[name] < 0):
                 raise damaged(name, state[name])
         try:
-            body = state[self.body]  # the samplers' first format held a dict
-            body = {**(json.loads(body) if isinstance(body, str) else body)}
+            body = state[self.body]  # the samplers' first format held a dict, or None
+            body = {**(json.loads(body) if isinstance(body, str) else body or {})}
         except (TypeError, ValueError):
             raise damaged(self.body, state[self.body]) from None
         if "checksum" in body and body.pop("checksum") != self._checksum(state, body):
