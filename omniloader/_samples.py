@@ -1,9 +1,14 @@
-"""Finding a value in a sample and measuring it, for datasets and streams alike."""
+"""Reading samples, and finding and measuring their values, for datasets and streams alike."""
 
+import random
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from numbers import Real
 from typing import Any, TypeAlias
+
+import numpy as np
+import torch
 
 from omniloader._tensors import has_axis, is_numeric
 
@@ -55,7 +60,38 @@ def default_key(sample: Any) -> str | int | None:
     if "input_ids" in items:
         return "input_ids"
     found = [key for key, value in items.items() if has_axis(value) and is_numeric(value)]
+    found = [key for key in found if not str(key).endswith("_mask")]
     if len(found) != 1:
         has = f"the sequences {found}" if found else f"no sequence of numbers, only {list(items)}"
         raise ValueError(f"the sample has {has}; say what to measure with length=")
     return found[0]
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed Python's, NumPy's and torch's global generators, and put them back afterwards."""
+    generator = torch.default_generator  # torch.manual_seed would seed the GPUs' too
+    before = random.getstate(), np.random.get_state(legacy=False), generator.get_state()
+    random.seed(seed)
+    # NumPy and torch fill their twisters alike, so one seed would give both the same numbers.
+    np.random.seed(seed ^ 0x9E3779B9)
+    generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(before[0])
+        np.random.set_state(before[1])
+        generator.set_state(before[2])
+
+
+def read_samples(dataset: Any, indices: list[int]) -> list[Any]:
+    """Return the samples at `indices`, in one call if the dataset has `__getitems__`."""
+    if not (read_many := getattr(dataset, "__getitems__", None)):
+        return [dataset[index] for index in indices]
+    samples = read_many(indices)
+    if not isinstance(samples, list) or len(samples) != len(indices):
+        raise TypeError(
+            f"{type(dataset).__name__}.__getitems__ must return a list with one sample for each "
+            f"index, got {reprlib.repr(samples)}"
+        )
+    return samples

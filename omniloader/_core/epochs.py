@@ -30,11 +30,16 @@ class Order(Protocol):
 
 @dataclass(frozen=True)
 class Phase:
-    """From `step` on, `planner` rules. It took over the unserved batches, or cut them anew."""
+    """From `step` on, `planner` rules. It took over the unserved batches, or cut them anew.
+
+    If the step before it was left unfinished, `partial` says how many batches each rank had served
+    of that step, and how many it had.
+    """
 
     planner: Planner
     step: int = 0
     replanned: bool = False
+    partial: tuple[int, ...] = (1, 1)
 
 
 @dataclass(frozen=True)
@@ -123,8 +128,10 @@ class Epoch:
 
     def changed(self, section: Section, phase: Phase) -> Section:
         """Return what `section` has not served before `phase.step`, under the phase's planner."""
-        served = (phase.step - section.step) * section.planner.grid.size
-        unserved = section.plan.serving(section.plan.order[served:]).joined()
+        size, (done, width) = section.planner.grid.size, phase.partial
+        slots = np.arange(len(section.plan)) - (phase.step - section.step) * size
+        is_unserved = (slots >= 0) | ((slots >= -size) & (slots % width >= done))
+        unserved = section.plan.serving(section.plan.order[is_unserved]).joined()
         waiting, read, notes = chained([unserved, section.left_over]), section.read, list[str]()
         left_out = section.left_out
         if phase.replanned:

@@ -57,9 +57,7 @@ class Pass:
     lead: int = 0
     exhausted: bool = False
     _section: Section = field(init=False)
-    _bookmarks: list[tuple[int, Bookmark]] = field(
-        default_factory=list
-    )  # by where each section ends
+    _bookmarks: list[tuple[int, Bookmark]] = field(default_factory=list)  # by their sections' ends
 
     def __post_init__(self) -> None:
         self._section = self.remaining.section
@@ -67,6 +65,11 @@ class Pass:
     @property
     def epoch(self) -> int:
         return self.place.epoch
+
+    @property
+    def section(self) -> Section:
+        """The section of the batch that was served last."""
+        return self._section
 
     @property
     def length(self) -> int:

@@ -22,6 +22,7 @@ def saved_form(place: IndexedPlace, share: Share) -> State:
         {
             "step": phase.step,
             "replanned": phase.replanned,
+            "partial": phase.partial,
             "planner": phase.planner.version,
             "settings": settings_of(phase.planner),
         }
@@ -41,8 +42,8 @@ def saved_form(place: IndexedPlace, share: Share) -> State:
 
 def resumed(
     state: State, epoch: Epoch, here: Planner, share: Share, replan: bool, fixed_grid: bool
-) -> Remaining:
-    """Rebuild the saved plan, check it, and return what is left of it under the planner `here`."""
+) -> IndexedPlace:
+    """Rebuild the saved plan, check it, and return the place in it under the planner `here`."""
     ours = settings_of(here)
     theirs = ours | state.plan["legs"][-1]["settings"]  # format 1 did not record everything
     changed = [name for name in ours if theirs[name] != ours[name]]
@@ -54,11 +55,12 @@ def resumed(
     if changed and not replan and (recuts or not regroups):
         remedy = "Build the sampler as it was, or pass replan=True to go on with the new settings"
         raise _mismatch(differences, remedy)
-    if state.within_step and (changed or state.batches_per_step != share.per_step):
+    breaks_step = state.within_step and (changed or state.batches_per_step != share.per_step)
+    if breaks_step and not replan:
         cause = differences or f"here a rank takes {share.per_step}"
         raise ValueError(
             f"state was saved within a step of {state.batches_per_step} batches a rank, but "
-            f"{cause}; resume with the same world size and settings, or save between steps"
+            f"{cause}; resume with the same world size and settings, or pass replan=True"
         )
 
     bookmark, steps = _bookmark(state.plan, here), state.step + bool(state.within_step)
@@ -70,9 +72,12 @@ def resumed(
         raise _mismatch(_hidden_causes(theirs))
     if not section.step <= steps <= section.end:
         raise ValueError(f"state is damaged: step {state.step} is not one of the saved plan's")
-    if changed:
-        section = epoch.changed(section, Phase(here, state.step, replanned=recuts))
-    return Remaining(epoch, section)
+    position = state.step * share.per_step + state.within_step
+    if changed or breaks_step:
+        partial = (state.within_step, state.batches_per_step) if breaks_step else Phase.partial
+        section = epoch.changed(section, Phase(here, steps, recuts, partial))
+        position = steps * share.per_step
+    return IndexedPlace(state.epoch, state.torch_seed, position, False, Remaining(epoch, section))
 
 
 def for_replay(state: State, planner: Planner, share: Share) -> State:
@@ -109,7 +114,8 @@ def _bookmark(plan: Mapping[str, Any], here: Planner) -> Bookmark:
             settings_of(here) | {"regime": here.limits.settings()["regime"]} | phase["settings"]
         )
         planner = planner_of(settings, phase["planner"], here)
-        phases.append(Phase(planner, phase["step"], phase["replanned"]))
+        partial = tuple(phase.get("partial", Phase.partial))
+        phases.append(Phase(planner, phase["step"], phase["replanned"], partial))
     return Bookmark(tuple(phases), plan["read"], tuple(map(tuple, plan["held"])))
 
 

@@ -8,14 +8,14 @@ from itertools import chain, islice
 from typing import Any
 
 from omniloader._checks import whole_number
-from omniloader._core.epochs import Epoch
 from omniloader._core.planner import VERSION, Planner
 from omniloader._core.steps import Share
 from omniloader._run import guards
 from omniloader._run.indices import IndexSource
 from omniloader._run.passes import Passes
 from omniloader._run.place import IndexedPlace, Pass, Remaining
-from omniloader._run.resuming import check_replay, for_replay, resumed, saved_form
+from omniloader._run.plans import Plans
+from omniloader._run.resuming import check_replay, for_replay, saved_form
 from omniloader._run.state import parse_state
 
 
@@ -45,7 +45,7 @@ class Runner:
         self._counted = 0  # the coming epoch, as long as nobody has set one
         self._stamp = source.request_stamp
         self._torch_seed: int | None = None  # fixed by the first pass, or by a loaded state
-        self._planned: tuple[list[object], Remaining] | None = None
+        self._plans = Plans(source, self.sharded)
         self._promised_len: int | None = None  # what a trainer was told, and will not ask again
         self._replay: guards.Replay | None = None
         self._replayed: list[list[int]] = []
@@ -183,12 +183,8 @@ class Runner:
 
     def load(self, saved: Any, replan: bool = False) -> None:
         state, share = parse_state(saved), self.share
-        place = IndexedPlace(state.epoch, self._or_own(state.torch_seed), finished=state.finished)
-        if state.is_mid_epoch:
-            epoch = self._draw(place)
-            remaining = resumed(state, epoch, self.planner, share, replan, self.fixed_grid)
-            position = state.step * share.per_step + state.within_step
-            place = replace(place, position=position, remaining=remaining)
+        state = replace(state, torch_seed=self._or_own(state.torch_seed))
+        place = self._plans.restore(state, self.planner, share, replan, self.fixed_grid)
         replay = guards.stateful_loader_replay()
         if replay and replay.batches:
             check_replay(state, place, self.planner, share)
@@ -199,7 +195,7 @@ class Runner:
     def seek(self, epoch: int, position: int, version: int = VERSION) -> None:
         """Make the next pass begin after `position` batches, in the order of planner `version`."""
         place = IndexedPlace(epoch, self._or_own(self._torch_seed), position)
-        drawn, steps = self._draw(place), -(-position // self.share.per_step)
+        drawn, steps = self._plans.draw(place, self.planner), -(-position // self.share.per_step)
         section = drawn.reach(drawn.first(replace(self.planner, version=version)), steps)
         self._move_to(replace(place, remaining=Remaining(drawn, section)), stay=False)
 
@@ -246,23 +242,8 @@ class Runner:
     def _or_own(self, torch_seed: int | None) -> int | None:
         return self.source.torch_seed(self.sharded) if torch_seed is None else torch_seed
 
-    def _draw(self, place: IndexedPlace) -> Epoch:
-        order = self.source.draw(self.planner.seed, place.epoch, place.torch_seed, self.sharded)
-        return Epoch(place.epoch, order)
-
     def _pass_from(self, place: IndexedPlace) -> Pass:
-        def inputs() -> list[object]:
-            fingerprint = self.source.fingerprint(place.epoch)
-            return [place.epoch, place.torch_seed, self.planner, *fingerprint]
-
-        if place.remaining:
-            return Pass(place, place.remaining, self.share)
-        # Keeping the plan makes the draw that len() needed serve the next pass too.
-        if not self._planned or self._planned[0] != inputs():
-            self._planned = None  # frees the old plan before the new one is made
-            epoch = self._draw(place)
-            self._planned = inputs(), Remaining(epoch, epoch.first(self.planner))
-        return Pass(place, self._planned[1], self.share)
+        return Pass(place, self._plans.remaining(place, self.planner), self.share)
 
 
 class _Batches:
