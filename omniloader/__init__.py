@@ -1,4 +1,4 @@
-"""Samplers and collators for variable-length data in PyTorch."""
+"""Batching for variable-length data in PyTorch."""
 
 from omniloader.collate import (
     Concat,
@@ -26,6 +26,7 @@ from omniloader.data import (
     sequence_lengths,
 )
 from omniloader.loaders import make_loader
+from omniloader.loading import Loader, Step
 from omniloader.report import PaddingReport, Trial, TuneResult, padding_report, read_lengths, tune
 from omniloader.sampling import (
     AnnealedTemperatureStrategy,
@@ -74,6 +75,7 @@ __all__ = [
     "FixedWeightStrategy",
     "Keep",
     "LengthBucketBatchSampler",
+    "Loader",
     "Mix",
     "MixingStrategy",
     "NativeLength",
@@ -95,6 +97,7 @@ __all__ = [
     "ShuffledSampler",
     "SizedSampler",
     "Stack",
+    "Step",
     "StreamLoader",
     "SubsampleConfig",
     "TemperatureStrategy",

@@ -47,6 +47,15 @@ def column_values(values: Any) -> Any:
     return values if numbers is None else numbers
 
 
+def column_keys(dataset: Any, key: object) -> list[Any] | None:
+    """Return the values of a column of single values; None for anything else."""
+    column = _stored_column(dataset, key)
+    if column is None or column.type.num_fields:
+        return None
+    rows = dataset._indices
+    return (column if rows is None else column.take(rows.column(0))).to_pylist()
+
+
 def _is_flat_list(kind: Any) -> bool:
     return kind.num_fields == 1 and not kind.field(0).type.num_fields
 

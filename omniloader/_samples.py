@@ -95,3 +95,46 @@ def read_samples(dataset: Any, indices: list[int]) -> list[Any]:
             f"index, got {reprlib.repr(samples)}"
         )
     return samples
+
+
+def plain_key(key: Any) -> Any:
+    """Return a `group_by`, `together` or `apart` value that compares by its contents."""
+    return key.item() if hasattr(key, "item") else key  # a tensor hashes by its address
+
+
+def own_copy(value: Any) -> Any:
+    """Return `value` with its tensors on the CPU, and no view that keeps a whole batch alive."""
+    if isinstance(value, torch.Tensor):
+        return value.detach().to("cpu", copy=True)
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if type(value) is dict:
+        return {key: own_copy(item) for key, item in value.items()}
+    return type(value)(map(own_copy, value)) if type(value) in (list, tuple) else value
+
+
+class Columns:
+    """A mapping of columns, such as a tokenizer's output, read as a dataset of dicts."""
+
+    def __init__(self, columns: Mapping[Any, Any]) -> None:
+        self._columns = dict(columns)
+        if any(hasattr(column, "column_names") for column in self._columns.values()):
+            raise TypeError(f"the data has the splits {list(columns)}; pass one of them")
+        sizes = {
+            name: len(column) if hasattr(column, "__len__") else None
+            for name, column in self._columns.items()
+        }
+        if len(set(sizes.values())) != 1 or None in sizes.values():
+            raise ValueError(f"a mapping must hold columns of one size, but has the sizes {sizes}")
+
+    def __len__(self) -> int:
+        return len(next(iter(self._columns.values())))
+
+    def __getitem__(self, index: int) -> dict[Any, Any]:
+        return {name: column[index] for name, column in self._columns.items()}
+
+
+def as_dataset(data: Any) -> Any:
+    """Return `data` as something that gives a sample for each index."""
+    is_columns = isinstance(data, Mapping) and 0 not in data
+    return Columns(data) if is_columns else data

@@ -1,28 +1,26 @@
-"""The feeds of indexed data: what they share, and the one that serves a planner's batches."""
+"""What the two feeds of indexed data share: places, counts and states."""
 
+import copy
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from itertools import islice
-from typing import Any, NamedTuple
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
-from typing_extensions import override
 
 from omniloader._checks import Array
-from omniloader._core.epochs import Section
-from omniloader._core.planner import Planner
+from omniloader._core.drawing import order_digest, step_order
+from omniloader._core.planner import Grid
 from omniloader._core.steps import Share
 from omniloader._run.feed import Job, Slot
-from omniloader._run.indices import IndexSource
-from omniloader._run.items import COUNTS, Items
+from omniloader._run.items import COUNTS, Cut, Items
 from omniloader._run.peers import check_agree
 from omniloader._run.place import IndexedPlace, Pass
 from omniloader._run.plans import Plans
 from omniloader._run.ranks import World
-from omniloader._run.resuming import saved_form
 from omniloader._run.settings import settings_of
 from omniloader._run.state import State, parse_state
 
@@ -30,6 +28,7 @@ from omniloader._run.state import State, parse_state
 class CountedPlace(NamedTuple):
     """A place with its counts: a row of `COUNTS` for this rank, and one for the whole job."""
 
+    feed: "IndexedFeed"  # the one that serves the rest of its epoch
     at: IndexedPlace
     counts: Callable[[], Array]  # few places are ever asked for them
     read: int = 0  # how much of the epoch's order has gone into steps, if steps are drawn from it
@@ -47,29 +46,34 @@ class CountedPlace(NamedTuple):
         return self.at.finished
 
 
+# Yields a rank's steps, and returns the place at the epoch's end.
+Steps: TypeAlias = Generator[list[Slot], None, CountedPlace]
+
+
 class IndexedFeed(ABC):
-    """A `Feed` of the `items` that `source` draws for each epoch."""
+    """A `Feed` of indexed data.
+
+    A state names the items that were served by their place in a plan. That fails if the items have
+    changed, because long samples are now cut otherwise, or if steps are now drawn and were planned,
+    or the reverse. Then a twin of this feed serves what is left of the epoch, as if that were all
+    the data, and its states also hold the `earlier` ones that say what is left.
+    """
 
     endless = False
+    draws_steps: ClassVar[bool]
 
-    def __init__(
-        self, items: Items, source: IndexSource, planner: Planner, world: World, timeout: float
-    ) -> None:
-        self.items, self.source, self.planner, self.world = items, source, planner, world
-        self.fetch, self.seed, self.uneven = (
-            items.reader,
-            planner.seed,
-            planner.grid.tail == "uneven",
-        )
-        self._timeout, self._plans = timeout, Plans(source, whole=True)
+    def __init__(self, samples: Items, world: World, timeout: float) -> None:
+        self._samples, self.world, self._timeout = samples, world, timeout
+        self.fetch, self.seed = samples.reader, samples.planner.seed
+        self.uneven = samples.planner.grid.tail == "uneven"
         self._told: set[str] = set()
+        self._serve(samples.pieces(samples.needed_cut()), [])
 
     @abstractmethod
-    def steps(self, place: CountedPlace) -> Iterator[list[Slot]]:
-        """Yield this rank's steps from `place` on. Return the place at the epoch's end."""
+    def _steps(self, place: CountedPlace) -> Steps: ...
 
     @abstractmethod
-    def length(self, place: CountedPlace) -> int: ...
+    def _length(self, place: CountedPlace) -> int: ...
 
     @abstractmethod
     def _saved(self, place: CountedPlace) -> State: ...
@@ -83,23 +87,27 @@ class IndexedFeed(ABC):
         """Return what the ranks must agree on, besides the data and the planner's settings."""
 
     def first_place(self, epoch: int | None = None, before: Any = None) -> CountedPlace:
-        epoch = self.source.epoch or 0 if epoch is None else epoch
-        if before is None:
-            at = IndexedPlace(epoch, self.source.torch_seed(whole=True))
-            return CountedPlace(at, np.zeros((2, len(COUNTS))).copy)
-        return CountedPlace(IndexedPlace(epoch, before.at.torch_seed), before.counts().copy)
+        source = self._samples.source
+        epoch = (source.epoch or 0) if epoch is None else epoch
+        torch_seed = before.at.torch_seed if before else source.torch_seed(whole=True)
+        counts = before.counts() if before else np.zeros((2, len(COUNTS)))
+        return CountedPlace(self, IndexedPlace(epoch, torch_seed), counts.copy)
 
-    def open(self, place: CountedPlace) -> "_Ready":
+    def open(self, place: CountedPlace) -> "ReadySteps":
         self.fetch([], place.epoch)  # the loop's own copy of the dataset learns the epoch too
-        return _Ready(self.steps(place), partial(self._confirm, place))
+        return ReadySteps(place.feed._steps(place), partial(place.feed._confirm, place))
+
+    def length(self, place: CountedPlace) -> int:
+        return place.feed._length(place)
 
     def counts(self, place: CountedPlace) -> dict[Any, dict[str, float]]:
         own = zip(COUNTS, place.counts()[0].tolist(), strict=True)
         return {0: {name: n if n % 1 else int(n) for name, n in own}}
 
     def save(self, place: CountedPlace) -> dict[str, Any]:
-        state = self._saved(place)
-        extras = {"counts": place.counts()[1].tolist(), "run": self._run}
+        feed, state = place.feed, place.feed._saved(place)
+        extras = {"counts": place.counts()[1].tolist(), "run": self._run, "cut": feed.items.cut}
+        extras["earlier"] = [] if place.finished else list(map(vars, feed._earlier))
         return replace(state, plan=state.plan | extras).to_dict()
 
     def restore(self, state: Any, data_changed: bool = False) -> CountedPlace:
@@ -117,14 +125,21 @@ class IndexedFeed(ABC):
                     "build the loader as it was, or begin an epoch with set_epoch() instead"
                 )
         if saved.torch_seed is None:
-            saved = replace(saved, torch_seed=self.source.torch_seed(whole=True))
+            saved = replace(saved, torch_seed=self._samples.source.torch_seed(whole=True))
+        feed = self._after([State(**each) for each in saved.plan.get("earlier", [])])
         at, read = IndexedPlace(saved.epoch, saved.torch_seed, finished=saved.finished), 0
+        saved = replace(saved, plan=saved.plan | {"earlier": []})
         if saved.is_mid_epoch:
-            at, read = self._resumed(saved)
+            if (_cut_of(saved), _is_drawn(saved)) == (feed.items.cut, self.draws_steps):
+                at, read = feed._resumed(saved)
+            else:
+                feed = self._after([*feed._earlier, saved])
         # The state is the same on every rank, so each takes an equal part of the job's counts.
         job = np.array(saved.plan.get("counts", [0] * len(COUNTS)), float)
         own, rest = np.divmod(job, self.world.num_replicas)
-        return CountedPlace(at, np.stack([own + rest * (not self.world.rank), job]).copy, read)
+        return CountedPlace(
+            feed, at, np.stack([own + rest * (not self.world.rank), job]).copy, read
+        )
 
     def spares(self) -> Iterator[Job]:
         for index in range(len(self.planner.lengths)):
@@ -139,7 +154,23 @@ class IndexedFeed(ABC):
     @property
     def _run(self) -> dict[str, Any]:
         """What no state may differ in, even at an epoch's end."""
-        return {"seed": self.seed, "the data": self.items.digest} if self.items.digest else {}
+        digest = self._samples.digest
+        return {"seed": self.seed, "the data": digest} if digest else {}
+
+    def _serve(self, items: Items, earlier: list[State]) -> None:
+        self.items, self.planner, self._earlier = items, items.planner, earlier
+        self._plans = Plans(items.source, whole=True)
+
+    def _after(self, earlier: list[State]) -> "IndexedFeed":
+        """Return the feed of what the `earlier` states of an epoch have left."""
+        if not earlier:
+            return self
+        items, twin = self._samples, copy.copy(self)
+        for state in earlier:
+            items = items.pieces(_cut_of(state))
+            items = items.only(_unserved(items, state))
+        twin._serve(items.pieces(items.needed_cut()), earlier)
+        return twin
 
     def _confirm(self, place: CountedPlace) -> None:
         if self.world.num_replicas > 1:
@@ -148,11 +179,42 @@ class IndexedFeed(ABC):
             check_agree(self.world, view, self._timeout)
 
 
-class _Ready:
+def _cut_of(state: State) -> Cut | None:
+    return Cut(*cut) if (cut := state.plan.get("cut")) else None
+
+
+def _is_drawn(state: State) -> bool:
+    return not state.plan["legs"]
+
+
+def check_order(state: State, digest: str) -> None:
+    """Refuse a state of drawn steps, unless the order has the `digest` that it was saved with."""
+    if digest != state.plan["digest"]:
+        raise ValueError(
+            "state does not match this loader: the samples come in another order, because "
+            "sampler, shuffle, window or together has changed; build the loader as it was"
+        )
+
+
+def _unserved(items: Items, state: State) -> Array:
+    plans, planner = Plans(items.source, whole=True), replace(items.planner, grid=Grid())
+    if _is_drawn(state):
+        drawn = plans.draw(IndexedPlace(state.epoch, state.torch_seed), planner)
+        order, read = step_order(planner, drawn.order), state.plan["read"]
+        check_order(state, order_digest(planner, order, read))
+        return order[read:]
+    at = plans.restore(state, planner, Share(), replan=True, fixed_grid=False)
+    batches = Pass(at, plans.remaining(at, planner), Share()).serve()
+    return np.fromiter(chain.from_iterable(batches), np.int64)
+
+
+class ReadySteps:
     """A `StepQueue` whose steps are always ready."""
 
-    def __init__(self, steps: Iterator[list[Slot]], confirm: Callable[[], None]) -> None:
-        self._steps, self.confirm = steps, confirm
+    def __init__(
+        self, steps: Iterator[list[Slot]], confirm: Callable[[], None] = lambda: None
+    ) -> None:
+        self._steps, self._confirm = steps, confirm
         self._end: Any = None
 
     def start(self) -> None:
@@ -167,120 +229,11 @@ class _Ready:
 
     poll = take
 
+    def confirm(self) -> None:
+        self._confirm()
+
     def end(self) -> CountedPlace:
         return self._end
 
     def close(self, reason: str) -> None:
         pass
-
-
-class BatchFeed(IndexedFeed):
-    """The batches that a `DistributedBatchSampler` with this planner and share would give.
-
-    Attributes:
-        replan: Whether a state that was saved under other settings is accepted.
-        fixed_grid: Whether the user chose the grid, so that only `replan` may change it.
-    """
-
-    def __init__(
-        self,
-        items: Items,
-        source: IndexSource,
-        planner: Planner,
-        world: World,
-        timeout: float,
-        share: Share,
-        replan: bool = True,
-        fixed_grid: bool = False,
-    ) -> None:
-        super().__init__(items, source, planner, world, timeout)
-        self.share, self.replan, self.fixed_grid = share, replan, fixed_grid
-
-    def pass_from(self, place: CountedPlace) -> Pass:
-        return Pass(place.at, self._plans.remaining(place.at, self.planner), self.share)
-
-    @override
-    def steps(self, place: CountedPlace) -> Any:
-        this, share, position = self.pass_from(place), self.share, place.position
-        batches = this.serve(self.tell)
-        tally = _Tally(self.items, this.section, share, position, place.counts())
-        while True:
-            slots = []
-            for batch in islice(batches, share.per_step - position % share.per_step):
-                while tally.section.end < this.section.end:
-                    tally = tally.following(this.section)
-                step, within = divmod(position, share.per_step)
-                number = (step * share.num_replicas + share.rank) * share.per_step + within
-                position += 1
-                at = this.place_after(this.served)
-                counts = tally.total if at.finished else partial(tally.at, position)
-                slots.append(Slot(self.items.job(number, batch), CountedPlace(at, counts)))
-            if not slots:
-                break
-            yield slots
-        if place.finished:
-            return place
-        if tally.section is not this.section:
-            tally = tally.following(this.section)
-        return CountedPlace(this.place_after(this.served), tally.total().copy)
-
-    @override
-    def length(self, place: CountedPlace) -> int:
-        return self.pass_from(place).length
-
-    @override
-    def _saved(self, place: CountedPlace) -> State:
-        return saved_form(place.at, self.share)
-
-    @override
-    def _resumed(self, state: State) -> tuple[IndexedPlace, int]:
-        if not state.plan["legs"][-1]["settings"].keys().isdisjoint({"step_size", "step_tokens"}):
-            raise ValueError(
-                "state was saved in the middle of an epoch of steps; give the loader a step_size "
-                "or step_tokens, or resume from an epoch's end"
-            )
-        return self._plans.restore(state, self.planner, self.share, self.replan, self.fixed_grid), 0
-
-    @override
-    def _view(self, place: CountedPlace) -> dict[str, Any]:
-        view = {"the order of the samples": self.pass_from(place).remaining.digest}
-        return view if self.uneven else view | {"position": (place.position, place.finished)}
-
-
-@dataclass(eq=False)
-class _Tally:
-    """The counts within one section, given those `before` this rank's batch number `first`."""
-
-    items: Items
-    section: Section
-    share: Share
-    first: int
-    before: Array
-
-    def at(self, position: int) -> Array:
-        behind = self.section.step * self.share.per_step
-        return self.before + self._sums[position - behind] - self._sums[self.first - behind]
-
-    def total(self) -> Array:
-        """Return the counts at the section's end. Rank 0 counts the samples that were left out."""
-        section = self.section
-        left_out = np.append(section.left_out, section.left_over.indices[: section.last and None])
-        counts = self.at(section.end * self.share.per_step)
-        counts[bool(self.share.rank) :] += self.items.left_out(left_out.astype(np.int64))
-        return counts
-
-    def following(self, section: Section) -> "_Tally":
-        first = section.step * self.share.per_step
-        return _Tally(self.items, section, self.share, first, self.total())
-
-    @cached_property
-    def _sums(self) -> Array:
-        """The counts of the section's first batches, for each number that a rank has served."""
-        plan, share = self.section.plan, self.share
-        steps = self.section.end - self.section.step
-        rows = np.zeros((steps * share.num_replicas * share.width, len(COUNTS)))
-        rows[: len(plan)] = self.items.counts(plan, self.section.planner.limits)[plan.order]
-        shape = (steps, share.num_replicas, share.per_step, share.width // share.per_step)
-        rows = rows.reshape(*shape, len(COUNTS)).sum(axis=3)
-        both = np.stack([rows[:, share.rank], rows.sum(axis=1)], axis=2).reshape(-1, 2, len(COUNTS))
-        return np.concatenate([np.zeros((1, 2, len(COUNTS))), both.cumsum(axis=0)])

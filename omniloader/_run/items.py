@@ -1,75 +1,173 @@
 """The items of indexed data: its samples, or the pieces that long ones were cut into."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
+from typing_extensions import override
 
-from omniloader._checks import Array
+from omniloader._checks import Array, as_indices
 from omniloader._core.costs import Pricing
-from omniloader._core.limits import Limits
-from omniloader._core.plan import Plan, field_sum, widened
+from omniloader._core.epochs import Order
+from omniloader._core.plan import Plan, field_sum, offsets_of, ranges, widened
+from omniloader._core.planner import Planner
+from omniloader._core.rules import Rules
+from omniloader._core.seeding import epoch_seed, permutation
+from omniloader._pieces import cut_piece
 from omniloader._run.feed import Job
+from omniloader._run.indices import IndexSource
 from omniloader._samples import read_samples
 
 COUNTS = ("samples", "tokens", "skipped", "padding")
 
 
 class DatasetReader:
-    """The `Fetch` of indexed data. It tells `told`, the user's own dataset, of each new epoch."""
+    """The `Fetch` of indexed data. It takes indices, or pieces as (index, whole, start, stop)."""
 
-    def __init__(self, dataset: Any, told: Any) -> None:
-        self._dataset, self._told = dataset, told
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
         self._epoch: int | None = None
 
-    def __call__(self, samples: list[int], epoch: int | None) -> list[Any]:
-        if epoch not in (None, self._epoch) and hasattr(self._told, "set_epoch"):
-            self._told.set_epoch(epoch)
+    def __call__(self, samples: list[Any], epoch: int | None) -> list[Any]:
+        if epoch not in (None, self._epoch) and hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(epoch)
             self._epoch = epoch
-        return read_samples(self._dataset, samples) if samples else []
+        if not (samples and isinstance(samples[0], tuple)):
+            return read_samples(self.dataset, samples) if samples else []
+        wholes = read_samples(self.dataset, [piece[0] for piece in samples])
+        return [_piece(whole, *piece) for whole, piece in zip(wholes, samples, strict=True)]
 
     def where(self, index: int) -> str:
         return f"index {index}"
 
 
+class Cut(NamedTuple):
+    """Samples are cut into pieces of at most `longest`. With `truncate`, only the first is kept."""
+
+    longest: int
+    truncate: bool
+
+
+class Spans(NamedTuple):
+    """For each item: its sample's index and length, and the token at which it starts."""
+
+    owners: Array
+    wholes: Array
+    starts: Array
+
+
 @dataclass(frozen=True, eq=False)
 class Items:
-    """What a planner's indices stand for.
+    """What is planned: how to read the items, their order in each epoch, and their planner.
 
     Attributes:
-        reader: Gets the items.
-        lengths: The length of each.
         digest: What a state knows the data by, if other data is to be refused.
-        owners: For pieces, the index of each one's sample.
-        cut_off: For pieces, the tokens that truncation has taken from each.
+        is_shuffled: Whether the order is a plain shuffle, so that pieces are shuffled one by one.
     """
 
     reader: DatasetReader
-    lengths: Array
+    source: IndexSource
+    planner: Planner
     digest: str | None = None
-    owners: Array | None = None
-    cut_off: Array | None = None
+    is_shuffled: bool = False
+    spans: Spans | None = None
+    cut: Cut | None = None
+
+    def needed_cut(self) -> Cut | None:
+        """Return the cut that the policy asks for, if any item is too long."""
+        limits = self.planner.limits
+        if limits.oversize not in ("split", "truncate"):
+            return None
+        cut = Cut(limits.longest_piece(), limits.oversize == "truncate")
+        return cut if self.planner.lengths.max(initial=0) > cut.longest else None
+
+    def pieces(self, cut: Cut | None) -> "Items":
+        """Return these items under `cut`."""
+        if cut is None:
+            return self
+        lengths = self.planner.lengths.astype(np.int64)
+        counts = (-(-lengths // cut.longest)).clip(1, 1 if cut.truncate else None)
+        parents = np.repeat(np.arange(len(lengths)), counts)
+        before = ranges(np.zeros_like(counts), counts) * cut.longest
+        taken = self._taken(parents, before, np.minimum(lengths[parents] - before, cut.longest))
+        return replace(taken, source=_PieceSource(self.source, counts, self.is_shuffled), cut=cut)
+
+    def only(self, items: Array) -> "Items":
+        """Return some of the items, with what truncation took from them."""
+        lengths, spans = self.planner.lengths[items], self.spans
+        if spans and self.cut and self.cut.truncate:
+            lengths = (spans.wholes - spans.starts)[items]
+        shuffle, each = self.planner.shuffle, np.ones(len(items), np.int64)
+        source = _PieceSource(IndexSource(range(len(items))), each, shuffle)
+        return replace(self._taken(items, 0, lengths), source=source, is_shuffled=shuffle, cut=None)
 
     def job(self, number: int, items: list[int]) -> Job:
-        indices = items if self.owners is None else self.owners[items].tolist()
-        return Job(number, indices, items, float(self.lengths[items].sum()))
+        lengths = self.planner.lengths[items]
+        if self.spans is None:
+            return Job(number, items, items, float(lengths.sum()))
+        owners, wholes, starts = (column[items].tolist() for column in self.spans)
+        pieces = zip(owners, wholes, starts, (starts + lengths).tolist(), strict=True)
+        return Job(number, owners, list(pieces), float(lengths.sum()))
 
-    def counts(self, plan: Plan, limits: Limits) -> Array:
+    def counts(self, plan: Plan) -> Array:
         """Return a row of `COUNTS` for each stored batch. A sample counts with its first piece."""
-        items, starts = plan.indices, plan.offsets[:-1]
+        items, firsts, limits = plan.indices, plan.offsets[:-1], self.planner.limits
         if not len(items):
             return np.zeros((0, len(COUNTS)))
-        lengths = self.lengths[items]
-        tokens = np.add.reduceat(field_sum(widened(lengths)), starts)
+        lengths = self.planner.lengths[items]
+        tokens = np.add.reduceat(field_sum(widened(lengths)), firsts)
         padded = Pricing(limits.pricing.packed).of_batches(limits.room(lengths), plan.offsets)
-        samples, skipped = np.diff(plan.offsets), np.zeros(len(starts))
-        if self.owners is not None:
-            is_first = (items == 0) | (self.owners[items] != self.owners[items - 1])
-            samples = np.add.reduceat(is_first, starts, dtype=np.int64)
-        if self.cut_off is not None:
-            skipped = np.add.reduceat(self.cut_off[items], starts)
+        samples, skipped = np.diff(plan.offsets), np.zeros(len(firsts))
+        if self.spans:
+            starts = self.spans.starts[items].reshape(len(items), -1)[:, 0]
+            samples = np.add.reduceat(starts == 0, firsts, dtype=np.int64)
+            if self.cut and self.cut.truncate:
+                skipped = np.add.reduceat(self.spans.wholes[items] - starts - lengths, firsts)
         return np.column_stack([samples, tokens, skipped, np.maximum(padded - tokens, 0)])
 
     def left_out(self, items: Array) -> Array:
         """Return the row of `COUNTS` for items that are not served."""
-        return (np.array(COUNTS) == "skipped") * widened(self.lengths[items]).sum()
+        tokens = widened(self.planner.lengths[items.astype(np.int64)]).sum()
+        return (np.array(COUNTS) == "skipped") * tokens
+
+    def _taken(self, items: Array, offsets: Array | int, lengths: Array) -> "Items":
+        """Return `lengths` tokens of each of `items`, from `offsets` on, under the items' rules."""
+        planner = self.planner
+        if self.spans:
+            owners, wholes, starts = (column[items] for column in self.spans)
+        else:
+            owners, wholes, starts = items, planner.lengths[items], np.zeros_like(lengths)
+        rules = {
+            name: keys
+            if keys is None or keys.codes is None
+            else replace(keys, codes=keys.at(items))
+            for name, keys in vars(planner.rules).items()
+        }
+        planner = replace(planner, lengths=lengths, rules=Rules(**rules))
+        return replace(self, planner=planner, spans=Spans(owners, wholes, starts + offsets))
+
+
+class _PieceSource(IndexSource):
+    """The pieces of what `whole` draws, where each item has `counts` of them."""
+
+    def __init__(self, whole: IndexSource, counts: Array, is_shuffled: bool) -> None:
+        super().__init__(whole.sampler)
+        self._whole, self._firsts, self._is_shuffled = whole, offsets_of(counts), is_shuffled
+
+    @override
+    def draw(self, seed: int, epoch: int, torch_seed: int | None, whole: bool) -> Order:
+        firsts = self._firsts
+        if self._is_shuffled:
+            return permutation(int(firsts[-1]), epoch_seed(seed, epoch, "shuffle"))
+        drawn = self._whole.draw(seed, epoch, torch_seed, whole)[:]
+        items = as_indices("sampler", drawn, len(firsts) - 1)
+        return ranges(firsts[items], firsts[items + 1] - firsts[items])
+
+
+def _piece(sample: Any, index: int, whole: Any, start: Any, stop: Any) -> Any:
+    if sample is None or (stop == whole and not np.any(start)):
+        return sample
+    try:
+        return cut_piece(sample, int(whole), int(start), int(stop))
+    except ValueError as error:
+        raise ValueError(f"at index {index}, {error}; measure the lengths again") from None

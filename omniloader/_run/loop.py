@@ -32,36 +32,38 @@ class Loop:
     def __init__(self, feed: Feed, start: Place, events: Counter[Any]) -> None:
         self.feed, self.start, self.place, self.events = feed, start, start, events.copy()
         self.pipeline: Pipeline | None = None  # until the loop ends
-        self.received = 0
-        self._recent = deque([start], _MAX_REWIND + 1)
+        # Each place with the number of items before it, in one value: a signal handler may save.
+        self._recent = deque([(0, start)], _MAX_REWIND + 1)
         self._is_confirmed = False
 
+    @property
+    def received(self) -> int:
+        return self._recent[-1][0]
+
     def receive(self, place: Place) -> None:
-        self.received += 1
-        self._recent.append(place)
+        self._recent.append((self.received + 1, place))
 
     def move_to(self, place: Place) -> None:
         """Go on to a place that lies before the next item."""
-        self.place = self._recent[-1] = place
+        self.place, self._recent[-1] = place, (self.received, place)
 
     def reach(self, place: Place) -> None:
         """Go on to the place after the latest item, unless the loop is beyond it."""
-        if place is self._recent[-1]:
+        if place is self._recent[-1][1]:
             self.place = place
 
     def place_after(self, consumed: int | None) -> Place:
-        if consumed is None:
-            return self.place
-        if not 0 <= self.received - consumed < len(self._recent):
+        place = self.place if consumed is None else dict(self._recent).get(consumed)
+        if place is None:
             raise ValueError(
                 f"consumed={consumed}, but the loop has received {self.received} batches, and the "
                 f"loader can go back by {_MAX_REWIND}"
             )
-        return self._recent[consumed - self.received - 1]
+        return place
 
     def count(self, event: str, index: Any) -> None:
         """Count an event for the source of the sample at `index`."""
-        self.events[index[0] if isinstance(index, tuple) else None, event] += 1
+        self.events[_source_of(index), event] += 1
 
     def confirm(self) -> None:
         """Check, once, that the other ranks serve the same run."""
@@ -105,11 +107,8 @@ class FeedLoader:
         self._has_warned = False
         num_replicas = whole_number_or_none("num_replicas", arguments.get("num_replicas"))
         rank = whole_number_or_none("rank", arguments.get("rank"), 0)
-        if (
-            group_size()
-            or arguments.get("group") is not None
-            or (num_replicas is None) == (rank is None)
-        ):
+        are_known = (num_replicas is None) == (rank is None) or arguments.get("group") is not None
+        if are_known or group_size():
             self._made = self.feed  # so that bad arguments are refused now
 
     @property
@@ -129,6 +128,32 @@ class FeedLoader:
             self._reset(feed.restore(*loaded) if loaded else None)
             self._made, self._loaded = feed, loaded
         return self._made
+
+    def checked_feed(self) -> Feed:
+        """Return the feed, unless a launcher has started ranks that it does not know of."""
+        if self._arguments.get("num_replicas") is None and not group_size():
+            check_alone(type(self).__name__)
+        return self.feed
+
+    @property
+    def collate_fn(self) -> Callable[[list[Any]], Any] | None:
+        """The function that makes a batch of a list of samples."""
+        return self._workers.collate_fn
+
+    def __copy__(self) -> Self:
+        """Return a loader with the same data and settings, which stands at this one's `start`."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _arguments=self.arguments, _events=self._events.copy())
+        twin._loop, twin._looks = None, []
+        if self.loop:
+            twin.go_to(self.start)
+        return twin
+
+    def __getitems__(self, indices: Any) -> Any:
+        raise TypeError(
+            f"a {type(self).__name__} makes its own batches, so it cannot be the dataset of a "
+            "DataLoader; loop over it directly, or under a framework use omniloader.integrations"
+        )
 
     def use_world(self, world: World) -> None:
         """Serve a framework's data-parallel ranks from now on."""
@@ -163,6 +188,12 @@ class FeedLoader:
         feed, running = self.feed, self._running
         return running.start if running else self._start(feed)
 
+    @property
+    def place(self) -> Place:
+        """The place after what the latest loop received, or else where the first will begin."""
+        feed, loop = self.feed, self.loop
+        return loop.place if loop else self._first(feed)
+
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next loop. A `Mix` stays in its one epoch."""
         self._asked = whole_number("epoch", epoch, 0)
@@ -175,8 +206,7 @@ class FeedLoader:
         others are since the loader was made: samples that were `None` and so `unreadable`, batches
         `repeated` in their place, and `empty_steps` that had no target.
         """
-        feed, loop = self.feed, self._latest
-        counts = feed.counts(loop.place if loop else self._first(feed))
+        counts, loop = self.feed.counts(self.place), self.loop
         counts = {name: row | {e: row.get(e, 0) for e in EVENTS} for name, row in counts.items()}
         for (source, event), times in (loop.events if loop else self._events).items():
             row = counts.get(source) or next(iter(counts.values()))
@@ -202,10 +232,9 @@ class FeedLoader:
         pipeline = Pipeline(feed.open(start), idle, idle.work(feed.fetch, 0), None, True)
         try:
             pipeline.start()
-            self._reset(pipeline.skip(steps) or start)
+            self.go_to(pipeline.skip(steps) or start)
         finally:
             pipeline.close("it had skipped its steps")
-        self._loaded = None
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
         """Return the whole job's place after the last batch that the loop received.
@@ -217,7 +246,7 @@ class FeedLoader:
                 your own code reads ahead of training. It may be up to 64 behind.
         """
         whole_number_or_none("consumed", consumed, 0)
-        feed, loop = self.feed, self._latest
+        feed, loop = self.feed, self.loop
         if consumed and not loop:
             raise ValueError(f"consumed={consumed}, but no batch has been served")
         if self._asked is not None and not (self._running or consumed):
@@ -234,11 +263,19 @@ class FeedLoader:
         self._reset(self.feed.restore(state, data_changed))
         self._loaded, self._asked = (copy.deepcopy(state), data_changed), None
 
+    def go_to(self, place: Place) -> None:
+        """Make the next loop go on from one of the feed's places."""
+        self._reset(place)
+        self._loaded = self._asked = None
+
+    def keep_look(self) -> None:
+        """Count the open loop as begun, though it has had only one batch, which was trained on."""
+        if running := self._running:
+            self._adopt(running)
+
     def serve(self, present: Present[T], whole_steps: bool) -> Generator[T, None, None]:
         """Run one loop, and yield what `present` makes of each batch or step."""
-        if self._arguments.get("num_replicas") is None and not group_size():
-            check_alone(type(self).__name__)
-        feed = self.feed
+        feed = self.checked_feed()
         loop = Loop(feed, self._start(feed), self._events)
         work = self._workers.work(feed.fetch, feed.seed)
         loop.pipeline = pipeline = Pipeline(
@@ -249,7 +286,8 @@ class FeedLoader:
             pipeline.start()
             while taken := pipeline.take():
                 loaded, place = taken
-                self._count_unreadable(loop, loaded)
+                for each in loaded:
+                    self._count_unreadable(loop.events, each.unreadable)
                 if (item := present(loop, loaded, partial(loop.reach, place))) is None:
                     loop.move_to(place)
                     continue
@@ -297,13 +335,13 @@ class FeedLoader:
                 return loaded
         raise ValueError("every sample is None, so this rank has no batch to take a step with")
 
-    def _count_unreadable(self, loop: Loop, loaded: list[Loaded]) -> None:
-        for index in (index for each in loaded for index in each.unreadable):
-            loop.count("unreadable", index)
+    def _count_unreadable(self, events: Counter[Any], indices: list[Any]) -> None:
+        for index in indices:
+            events[_source_of(index), "unreadable"] += 1
             if not self._has_warned:
                 self._has_warned = True
                 warnings.warn(
-                    f"the sample at {loop.feed.fetch.where(index)} is None; such samples are left "
+                    f"the sample at {self.feed.fetch.where(index)} is None; such samples are left "
                     "out, and loader.counts has their number",
                     stacklevel=4,
                 )
@@ -318,12 +356,13 @@ class FeedLoader:
             )
 
     @property
-    def _latest(self) -> Loop | None:
+    def loop(self) -> Loop | None:
+        """The loop that holds the place: an open look, or else the latest since a load."""
         return self._looks[-1] if self._looks else self._loop
 
     @property
     def _running(self) -> Loop | None:
-        return loop if (loop := self._latest) and loop.pipeline else None
+        return loop if (loop := self.loop) and loop.pipeline else None
 
     def _adopt(self, loop: Loop) -> None:
         """Make `loop` the one that holds the place, now that it is more than a look."""
@@ -359,3 +398,7 @@ class FeedLoader:
         is_over = place.finished or self._loop is not None
         epoch = place.epoch + is_over if self._asked is None else self._asked
         return place if epoch == place.epoch and not self._loop else feed.first_place(epoch, place)
+
+
+def _source_of(index: Any) -> Any:
+    return index[0] if isinstance(index, tuple) else None

@@ -41,4 +41,6 @@ class Plans:
         place = IndexedPlace(state.epoch, state.torch_seed, finished=state.finished)
         if not state.is_mid_epoch:
             return place
+        if not state.plan["legs"] or state.plan.get("earlier"):
+            raise ValueError("state was saved in an epoch that only a Loader can finish; use one")
         return resumed(state, self.draw(place, planner), planner, share, replan, fixed_grid)

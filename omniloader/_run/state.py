@@ -121,7 +121,9 @@ def parse_state(saved: Any) -> State:
 
 
 def _is_whole(plan: dict[str, Any]) -> bool:
-    if not (_has(plan, lengths=str, digest=str, read=int, held=list, legs=list) and plan["legs"]):
+    if plan.get("legs") == []:  # a Loader drew its steps from the order, and planned nothing
+        return _has(plan, digest=str, read=int)
+    if not _has(plan, lengths=str, digest=str, read=int, held=list, legs=list):
         return False
     return all(
         _has(phase, step=int, replanned=bool, planner=int, settings=dict) for phase in plan["legs"]

@@ -34,7 +34,8 @@ def read_cache(path: Path, fresh: Any) -> Array:
     else:
         suspects = np.union1d(spread(len(lengths)), _longest(lengths))
     for index in suspects.tolist():
-        cached, now = lengths[index], np.asarray(fresh[index])
+        cached, length = lengths[index], fresh[index]
+        now = np.zeros_like(cached) if length is None else np.asarray(length)
         if cached.shape != now.shape or not _agree(cached, now).all():
             raise ValueError(
                 f"cache {path} has {cached.tolist()} for sample {index}, not {now.tolist()}; "

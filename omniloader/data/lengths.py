@@ -2,7 +2,9 @@
 
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from itertools import compress, zip_longest
 from numbers import Integral, Real
 from pathlib import Path
@@ -16,10 +18,14 @@ from typing_extensions import override
 
 from omniloader._arrow import column_lengths
 from omniloader._checks import Array, non_negative_numbers, whole_number
+from omniloader._samples import as_dataset, look_up, read_samples, seeded, size_of
 from omniloader._tensors import has_axis
 from omniloader.data._cache import check_writable, read_cache, spread, write_cache
 
 __all__ = ["sequence_lengths"]
+
+_CHUNK = 256
+_MOST_FIELDS = 8
 
 
 def sequence_lengths(
@@ -36,7 +42,8 @@ def sequence_lengths(
     is. A column of a Hugging Face dataset is measured in its Arrow storage, without decoding rows.
 
     Args:
-        dataset: Anything with `len` and integer indexing.
+        dataset: Anything with `len` and integer indexing, or a mapping of columns such as a
+            tokenizer's output. A sample that is `None` has length 0.
         key: What to measure: a dict key, a tuple position, or a function of the sample. If the
             function returns a tuple, each sample gets a row of lengths. `None` measures the
             sample itself.
@@ -60,7 +67,8 @@ def sequence_lengths(
     if isinstance(axis, bool) or not isinstance(axis, Integral):
         raise TypeError(f"axis must be an integer, got {axis!r}")
     whole_number("num_workers", num_workers, 0)
-    measured = _Measured(dataset, key, axis)
+    dataset = as_dataset(dataset)
+    measured = _Fresh(dataset, key, axis)
     path = None if cache is None else Path(cache)
     lengths = column_lengths(dataset, key, axis)
     if path is not None and path.exists():
@@ -68,7 +76,8 @@ def sequence_lengths(
     else:
         if path is not None:
             check_writable(path)
-        lengths = _measure_all(measured, num_workers) if lengths is None else lengths
+        if lengths is None:
+            lengths = as_array(read_each(dataset, partial(measure, key, axis), num_workers))
         lengths = non_negative_numbers("lengths", lengths)
         if path is not None:
             write_cache(path, lengths)
@@ -76,63 +85,115 @@ def sequence_lengths(
     return lengths
 
 
-class _Measured(Dataset[Any]):
-    """A dataset's lengths, so that workers send back numbers and not samples."""
+def measure(key: Any, axis: int, sample: Any, index: int) -> Any:
+    """Return a sample's length, a list of its fields' lengths, or `None` if it is `None`."""
+    if sample is None:
+        return None
+    try:
+        value = _value(key, sample)
+        if callable(key) and isinstance(value, tuple):
+            return [_length(field, axis) for field in value]
+        is_few = callable(key) and type(value) is list and 1 < len(value) <= _MOST_FIELDS
+        return _FewItems(len(value)) if is_few and not axis else _length(value, axis)
+    except (TypeError, ValueError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"cannot measure sample {index}: {error}") from error
 
-    def __init__(self, dataset: Any, key: Any, axis: int) -> None:
-        self.dataset, self.key, self.axis = dataset, key, axis
+
+class _FewItems(int):
+    """The length of a function's list that is so short that its items may be meant as fields."""
+
+
+def as_array(lengths: list[Any]) -> Array:
+    """Return what `measure` gave as an array. A sample that is `None` has length 0."""
+    known = [length for length in lengths if length is not None]
+    if not known:
+        return np.zeros(len(lengths), np.int64)
+    if len(known) > 1 and set(map(type, known)) == {_FewItems} and len(set(known)) == 1:
+        raise ValueError(
+            f"the function returns a list of {known[0]} items for every sample, which may be one "
+            "sequence or several fields; return a tuple for fields, such as (source, target), or "
+            "else the list's len()"
+        )
+    blank = np.zeros_like(known[0]).tolist()
+    return np.array([blank if length is None else length for length in lengths])
+
+
+def read_each(
+    dataset: Any, function: Callable[[Any, int], Any], num_workers: int, context: Any = None
+) -> list[Any]:
+    """Return `function(sample, index)` for every sample. Workers send back only those results."""
+    loader = DataLoader(
+        _Chunks(dataset, function),
+        None,
+        num_workers=num_workers,
+        collate_fn=list,
+        multiprocessing_context=context if num_workers else None,
+        generator=torch.Generator(),  # or else it would advance torch's global one
+    )
+    results = []
+    with tqdm(total=len(dataset), desc="Measuring lengths", unit="sample", delay=2) as progress:
+        for chunk in loader:
+            results += chunk
+            progress.update(len(chunk))
+    return results
+
+
+@dataclass
+class _Chunks(Dataset[Any]):
+    dataset: Any
+    function: Callable[[Any, int], Any]
+
+    def __len__(self) -> int:
+        return -(-len(self.dataset) // _CHUNK)
+
+    @override
+    def __getitem__(self, chunk: int) -> list[Any]:
+        indices = list(range(len(self.dataset))[chunk * _CHUNK : (chunk + 1) * _CHUNK])
+        with seeded(chunk):  # so that a dataset that crops at random gives all ranks one result
+            return list(map(self.function, read_samples(self.dataset, indices), indices))
+
+
+@dataclass
+class _Fresh:
+    """A dataset's lengths, each measured when it is asked for."""
+
+    dataset: Any
+    key: Any
+    axis: int
 
     def __len__(self) -> int:
         return len(self.dataset)
 
-    @override
     def __getitem__(self, index: int) -> Any:
-        value = _value(self.key, self.dataset[index], index)
-        fields = self._fields(value)
-        lengths = [_length(field, self.axis, index) for field in fields]
-        if self.axis and not any(map(_shape, fields)):
-            raise ValueError(f"sample {index} gives a number, so axis={self.axis} has no effect")
-        return lengths if fields is value else lengths[0]
+        return measure(self.key, self.axis, self.dataset[index], index)
 
-    def shapes(self, index: int) -> list[tuple[int, ...]]:
+    def shapes(self, index: int) -> list[tuple[int, ...]] | None:
         """Return the shape of each field of a sample."""
-        return list(map(_shape, self._fields(_value(self.key, self.dataset[index], index))))
-
-    def _fields(self, value: Any) -> tuple[Any, ...]:
-        return value if callable(self.key) and isinstance(value, tuple) else (value,)
-
-
-def _value(key: Any, sample: Any, index: int) -> Any:
-    if callable(key):
-        return key(sample)
-    if key is None:
-        if isinstance(sample, tuple) and not all(isinstance(item, Real) for item in sample):
-            raise TypeError(f"sample {index} is a tuple; say which position to measure with key=")
-        return sample
-    if isinstance(sample, Mapping):
-        if key not in sample:
-            raise ValueError(f"sample {index} has no key {key!r}; its keys are {list(sample)}")
-    elif not (isinstance(sample, Sequence) and key in range(-len(sample), len(sample))):
-        raise ValueError(f"sample {index} is a {type(sample).__name__} without position {key!r}")
-    return sample[key]
+        if (sample := self.dataset[index]) is None:
+            return None
+        value = _value(self.key, sample)
+        fields = value if callable(self.key) and isinstance(value, tuple) else [value]
+        return list(map(_shape, fields))
 
 
-def _length(value: Any, axis: int, index: int) -> Any:
-    if isinstance(value, Mapping):
-        raise TypeError(f"sample {index} gives a dict of {list(value)}; choose one with key=")
-    if getattr(value, "ndim", None) == 0:
-        return value.item()
-    if isinstance(value, Real):
-        return value
-    if not hasattr(value, "__len__"):
-        raise TypeError(f"sample {index} gives {value!r}, which is not a sequence or a number")
-    if axis == 0:
-        return len(value)
+def _value(key: Any, sample: Any) -> Any:
+    if key is None and isinstance(sample, tuple) and not all(isinstance(x, Real) for x in sample):
+        raise TypeError("it is a tuple; say which position to measure")
+    return look_up(key, sample)
+
+
+def _length(value: Any, axis: int) -> Any:
+    length = size_of(value)
+    if not axis:
+        return length
     shape = _shape(value)
+    if not shape:
+        raise ValueError(f"it gives a number, so axis={axis} has no effect")
     if shape == (0,):
         return 0  # an empty list does not say how many axes its items would have
     if not -len(shape) <= axis < len(shape):
-        raise ValueError(f"sample {index} has shape {shape}, which has no axis {axis}")
+        raise ValueError(f"it has shape {shape}, which has no axis {axis}")
     return shape[axis]
 
 
@@ -145,13 +206,13 @@ def _shape(value: Any) -> tuple[int, ...]:
     return (len(value), *map(max, zip_longest(*map(_shape, value), fillvalue=0)))
 
 
-def _warn_of_another_axis(measured: _Measured, lengths: Array) -> None:
+def _warn_of_another_axis(measured: _Fresh, lengths: Array) -> None:
     if len(lengths) < 2:
         return
     is_constant = np.atleast_1d(lengths.min(axis=0) == lengths.max(axis=0))
     if not is_constant.any():
         return
-    by_field = zip(*map(measured.shapes, spread(len(lengths)).tolist()), strict=True)
+    by_field = zip(*filter(None, map(measured.shapes, spread(len(lengths)).tolist())), strict=True)
     for shapes in compress(by_field, is_constant):
         first = shapes[0]
         odd = next((shape for shape in shapes if shape != first and len(shape) == len(first)), None)
@@ -163,16 +224,3 @@ def _warn_of_another_axis(measured: _Measured, lengths: Array) -> None:
                 f"axis={-1 if 0 < axis == len(first) - 1 else axis}",
                 stacklevel=3,
             )
-
-
-def _measure_all(measured: _Measured, num_workers: int) -> Array:
-    # Without its own generator, DataLoader would advance torch's global one.
-    loader = DataLoader(
-        measured, 64, num_workers=num_workers, collate_fn=list, generator=torch.Generator()
-    )
-    lengths = []
-    with tqdm(total=len(measured), desc="Measuring lengths", unit="sample", delay=2) as progress:
-        for chunk in loader:
-            lengths += chunk
-            progress.update(len(chunk))
-    return np.array(lengths) if lengths else np.arange(0)

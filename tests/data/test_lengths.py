@@ -27,11 +27,14 @@ def test_every_kind_of_key():
 @pytest.mark.parametrize(
     ("dataset", "key", "error", "message"),
     [
-        (ROWS, "z", ValueError, "sample 0 has no key 'z'"),
-        (ROWS, None, TypeError, "choose one with key="),
+        (ROWS, "z", ValueError, "sample 0: .* no key 'z'"),
+        (ROWS, None, TypeError, "choose the key"),
         ([([1, 2, 3], 0)], None, TypeError, "is a tuple"),
-        ([([1, 2, 3], 0)], 2, ValueError, "without position 2"),
-        ([{"x": [1]}, {"x": None}], "x", TypeError, "sample 1 gives None"),
+        ([([1, 2, 3], 0)], 2, ValueError, "no key 2"),
+        ([{"x": [1]}, {"x": None}], "x", TypeError, "sample 1: got None"),
+        (ROWS, lambda row: [row["x"], row["x"]], ValueError, "return a tuple for fields"),
+        (ROWS, lambda row: [len(row["x"]), 600], ValueError, "return a tuple for fields"),
+        ({"x": [[1], [2]], "y": [3]}, "x", ValueError, "columns of one size"),
         ([1.0, float("nan")], None, ValueError, r"lengths\[1\] is nan"),
     ],
 )
@@ -115,3 +118,11 @@ def test_an_unwritable_cache_fails_before_the_scan(tmp_path):
     with pytest.raises(OSError, match="cannot write the cache"):
         sequence_lengths(ROWS, lambda row: reads.append(row) or 1, cache=tmp_path / "file" / "c")
     assert not reads
+
+
+def test_columns_are_read_by_row_and_a_none_sample_has_no_length(tmp_path):
+    columns = {"input_ids": [[1] * n for n in (3, 1, 4, 1, 5)], "other": range(5)}
+    assert sequence_lengths(columns, "input_ids").tolist() == [3, 1, 4, 1, 5]
+    for _ in range(2):  # the second time from the cache
+        lengths = sequence_lengths([[1], None], lambda x: (x, x * 2), cache=tmp_path / "a.npy")
+        assert lengths.tolist() == [[1, 2], [0, 0]]

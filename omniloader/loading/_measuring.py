@@ -1,0 +1,79 @@
+"""Finding the lengths and the keys of indexed data, in one reading of it."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch.utils.data import IterableDataset
+
+from omniloader._arrow import column_keys, column_lengths
+from omniloader._run.workers import Workers
+from omniloader._samples import default_key, look_up, plain_key
+from omniloader.data.lengths import as_array, measure, read_each
+
+
+class Measured(NamedTuple):
+    """Lengths that a loader has found, and the key that they are of, if they have one."""
+
+    lengths: Any
+    key: str | int | None
+
+
+def is_indexed(data: Any) -> bool:
+    can_be_indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__")
+    return can_be_indexed and not isinstance(data, IterableDataset | str | bytes)
+
+
+def measure_all(
+    dataset: Any, length: Any, rules: Mapping[str, Any], workers: Workers
+) -> tuple[Measured, dict[str, Any]]:
+    """Return the lengths and each rule's keys, whether given as a key, a function or an array."""
+    key = length
+    if length is None:
+        samples = (dataset[index] for index in range(len(dataset)))
+        first = next((sample for sample in samples if sample is not None), [])
+        key = default_key(first)
+        # Our own datasets know their lengths. Another's attribute may be in any unit.
+        is_ours = type(dataset).__module__.startswith("omniloader.")
+        length = getattr(dataset, "lengths", key) if is_ours else key
+    elif isinstance(length, Measured):
+        length, key = length
+    found = {"length": length, **rules}
+    wanted = {name: each for name, each in found.items() if _is_key(name, each)}
+    for name, each in list(wanted.items()):
+        column = (column_lengths if name == "length" else column_keys)(dataset, each)
+        if column is not None:
+            found[name] = column
+            del wanted[name]
+    if wanted:
+        rows = read_each(dataset, partial(_values, wanted), workers.count, workers.context)
+        for at, name in enumerate(wanted):
+            values = [row[at] for row in rows]
+            found[name] = as_array(values) if name == "length" else values
+    return Measured(found.pop("length"), key if isinstance(key, str | int) else None), found
+
+
+def _is_key(name: str, value: Any) -> bool:
+    if isinstance(value, str):
+        return (name, value) != ("apart", "copies")
+    return callable(value) or isinstance(value, int | np.integer) or (name, value is None) == _BARE
+
+
+_BARE = ("length", True)  # the sample itself is the sequence
+
+
+def _values(keys: Mapping[str, Any], sample: Any, index: int) -> list[Any]:
+    return [
+        measure(key, 0, sample, index) if name == "length" else _rule_key(name, key, sample, index)
+        for name, key in keys.items()
+    ]
+
+
+def _rule_key(name: str, key: Any, sample: Any, index: int) -> Any:
+    if sample is None:  # it will be left out, so any key will do that binds it to no other
+        return "None" if name == "group_by" else f"None at {index}"
+    try:
+        return plain_key(look_up(key, sample))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} failed at index {index}: {error}") from error

@@ -1,0 +1,131 @@
+"""Inference: one output for each sample, in the dataset's order."""
+
+import reprlib
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from tqdm.auto import tqdm
+
+from omniloader._checks import as_lengths
+from omniloader._core.plan import Plan
+from omniloader._core.planner import Planner
+from omniloader._core.policies import Buckets
+from omniloader._run.feed import Slot
+from omniloader._run.indexed import IndexedFeed, ReadySteps
+from omniloader._run.peers import check_agree
+from omniloader._run.ranks import gather_from_ranks
+from omniloader._run.settings import settings_of
+from omniloader._run.workers import Loaded, Pipeline, Workers
+from omniloader._samples import own_copy
+from omniloader._tensors import has_axis
+
+
+def map_batches(
+    feed: IndexedFeed, workers: Workers, function: Callable[[Any], Any]
+) -> tuple[list[Any], list[int]]:
+    """Return `function`'s output for each sample, and the indices of those that were `None`."""
+    world, planner = feed.world, _all_at_once(feed.planner)
+    if feed.items.cut and not feed.items.cut.truncate:
+        raise ValueError(
+            "map gives one output for each sample, but oversize='split' cuts some into several "
+            "pieces; use 'truncate' or 'alone', or map over a ChunkedDataset"
+        )
+    plan = planner.plan(np.arange(len(planner.lengths)), 0)
+    view = {"lengths": planner.lengths_digest, **settings_of(planner), "the batches": plan.digest}
+    check_agree(world, view, workers.timeout)
+    costliest_first = np.argsort(-planner.costs(plan), kind="stable") if len(plan) else plan.order
+    mine = plan.serving(costliest_first[world.rank :: world.num_replicas])
+    waiting, outputs, unreadable = deque(mine.batches()), {}, []
+    bar = tqdm(total=int(mine.sizes.sum()), desc="map", unit="sample", disable=world.rank > 0)
+    with bar, torch.no_grad():
+        while waiting:
+            with closing(_loaded(feed, workers, list(waiting))) as batches:
+                for loaded in batches:
+                    try:
+                        rows = _rows(function, loaded)
+                    except torch.cuda.OutOfMemoryError:  # torch.OutOfMemoryError, since 2.5
+                        if not _can_split(planner, waiting[0]):
+                            raise
+                        waiting = _smaller(planner, waiting)
+                        break
+                    outputs.update(zip(loaded.indices, rows, strict=True))
+                    unreadable += loaded.unreadable
+                    bar.update(len(waiting.popleft()))
+    for theirs in gather_from_ranks(outputs, world.num_replicas, world.group):
+        outputs.update(theirs)
+    return [outputs.get(index) for index in range(len(planner.lengths))], unreadable
+
+
+def _all_at_once(planner: Planner) -> Planner:
+    """Return the planner that sorts all samples together, and drops none."""
+    policy = planner.policy
+    if planner.drops_last and isinstance(policy, Buckets):
+        policy = replace(policy, drop_last=False)
+    lengths = as_lengths(planner.lengths)  # with a window, they have not been checked
+    return Planner(lengths, policy, rules=planner.rules, shuffle=False)
+
+
+def _loaded(
+    feed: IndexedFeed, workers: Workers, batches: list[list[int]]
+) -> Generator[Loaded, None, None]:
+    place = feed.first_place()
+    steps = ([Slot(feed.items.job(batch[0], batch), place)] for batch in batches)
+    work = workers.work(feed.fetch, feed.seed)
+    pipeline = Pipeline(ReadySteps(steps), workers, work, epoch=None, whole_steps=False)
+    try:
+        pipeline.start()
+        while taken := pipeline.take():
+            yield from taken[0]
+    finally:
+        pipeline.close("map ended")
+
+
+def _as_plan(batch: list[int]) -> Plan:
+    return Plan(np.array(batch), np.array([0, len(batch)]), np.arange(1))
+
+
+def _can_split(planner: Planner, batch: list[int]) -> bool:
+    return bool(planner.leads(_as_plan(batch)).sum() > 1)
+
+
+def _smaller(planner: Planner, batches: deque[list[int]]) -> deque[list[int]]:
+    """Halve the first batch, and then any other that costs more than those halves."""
+    halves = planner.split(_as_plan(batches[0]), 1)
+    most = planner.costs(halves).max()
+
+    def parts(batch: list[int]) -> Iterator[list[int]]:
+        plan = _as_plan(batch)
+        if planner.costs(plan)[0] > most and _can_split(planner, batch):
+            for half in planner.split(plan, 1).batches():
+                yield from parts(half)
+        else:
+            yield batch
+
+    later = list(batches)[1:]
+    return deque([*halves.batches(), *(part for batch in later for part in parts(batch))])
+
+
+def _rows(function: Callable[[Any], Any], loaded: Loaded) -> list[Any]:
+    return [] if loaded.batch is None else _split(function(loaded.batch), len(loaded.indices))
+
+
+def _split(output: Any, size: int) -> list[Any]:
+    """Return a batch's output as a row for each sample, each with its own memory."""
+    if isinstance(output, Mapping) and output:
+        rows = _split(tuple(output.values()), size)
+        return [dict(zip(output, row, strict=True)) for row in rows]
+    if isinstance(output, tuple) and output:
+        rows = list(zip(*(_split(each, size) for each in output), strict=True))
+        return list(map(getattr(output, "_make", tuple), rows))
+    if not has_axis(output) or len(output) != size:
+        got = f"{len(output)} rows" if has_axis(output) else reprlib.repr(output)
+        raise ValueError(
+            f"map's function must return a row for each of the batch's {size} samples, got {got}; "
+            "return a tensor, an array or a list, or a dict or tuple of those"
+        )
+    return list(map(own_copy, output.cpu() if isinstance(output, torch.Tensor) else output))
