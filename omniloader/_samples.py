@@ -2,7 +2,7 @@
 
 import random
 import reprlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from numbers import Real
 from typing import Any, TypeAlias
@@ -84,10 +84,10 @@ def seeded(seed: int) -> Iterator[None]:
         generator.set_state(before[2])
 
 
-def read_samples(dataset: Any, indices: list[int]) -> list[Any]:
+def read_samples(dataset: Any, indices: list[int]) -> Iterable[Any]:
     """Return the samples at `indices`, in one call if the dataset has `__getitems__`."""
     if not (read_many := getattr(dataset, "__getitems__", None)):
-        return [dataset[index] for index in indices]
+        return map(dataset.__getitem__, indices)
     samples = read_many(indices)
     if not isinstance(samples, list) or len(samples) != len(indices):
         raise TypeError(

@@ -33,7 +33,7 @@ class DatasetReader:
             self.dataset.set_epoch(epoch)
             self._epoch = epoch
         if not (samples and isinstance(samples[0], tuple)):
-            return read_samples(self.dataset, samples) if samples else []
+            return list(read_samples(self.dataset, samples)) if samples else []
         wholes = read_samples(self.dataset, [piece[0] for piece in samples])
         return [_piece(whole, *piece) for whole, piece in zip(wholes, samples, strict=True)]
 

@@ -24,7 +24,7 @@ from omniloader.data._cache import check_writable, read_cache, spread, write_cac
 
 __all__ = ["sequence_lengths"]
 
-_CHUNK = 256
+_CHUNK = 64
 _MOST_FIELDS = 8
 
 
@@ -91,8 +91,11 @@ def measure(key: Any, axis: int, sample: Any, index: int) -> Any:
         return None
     try:
         value = _value(key, sample)
-        if callable(key) and isinstance(value, tuple):
-            return [_length(field, axis) for field in value]
+        fields = _fields(key, value)
+        if axis and not any(map(_shape, fields)):
+            raise ValueError(f"it gives a number, so axis={axis} has no effect")
+        if fields is value:
+            return [_length(field, axis) for field in fields]
         is_few = callable(key) and type(value) is list and 1 < len(value) <= _MOST_FIELDS
         return _FewItems(len(value)) if is_few and not axis else _length(value, axis)
     except (TypeError, ValueError) as error:
@@ -172,9 +175,11 @@ class _Fresh:
         """Return the shape of each field of a sample."""
         if (sample := self.dataset[index]) is None:
             return None
-        value = _value(self.key, sample)
-        fields = value if callable(self.key) and isinstance(value, tuple) else [value]
-        return list(map(_shape, fields))
+        return list(map(_shape, _fields(self.key, _value(self.key, sample))))
+
+
+def _fields(key: Any, value: Any) -> tuple[Any, ...]:
+    return value if callable(key) and isinstance(value, tuple) else (value,)
 
 
 def _value(key: Any, sample: Any) -> Any:
@@ -185,11 +190,8 @@ def _value(key: Any, sample: Any) -> Any:
 
 def _length(value: Any, axis: int) -> Any:
     length = size_of(value)
-    if not axis:
+    if not axis or not (shape := _shape(value)):
         return length
-    shape = _shape(value)
-    if not shape:
-        raise ValueError(f"it gives a number, so axis={axis} has no effect")
     if shape == (0,):
         return 0  # an empty list does not say how many axes its items would have
     if not -len(shape) <= axis < len(shape):
