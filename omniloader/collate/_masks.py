@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from omniloader._checks import Array
-from omniloader._tensors import LABEL_KEYS, has_axis
+from omniloader._tensors import LABEL_KEYS, has_axis, to_tensor
 from omniloader.collate._blocks import Blocks
 from omniloader.collate._rows import Rows
 
@@ -70,6 +70,25 @@ def positions(tokens: Masked, attention_mask: Any) -> Tensor:
     if isinstance(attention_mask, Tensor) and attention_mask.shape == real.shape:
         real = real & attention_mask.bool()
     return (real.cumsum(-1) - 1) * real
+
+
+def positions_by_token(
+    supplied: list[Any], lengths: list[int], start: int = 0
+) -> tuple[list[Tensor], bool]:
+    """Return each sample's positions with the tokens first, and whether the tokens came last.
+
+    They come last in positions with several axes, which are `[axes, T]` or `[axes, 1, T]`. A sample
+    without its own counts up from `start`, on every axis.
+    """
+    rows = [
+        torch.arange(start, start + n) if own is None else to_tensor(own, "'position_ids'")
+        for own, n in zip(supplied, lengths, strict=True)
+    ]
+    shapes = [(row.shape, n) for row, n in zip(rows, lengths, strict=True) if row.ndim > 1]
+    if not shapes or any(shape[-1] != n for shape, n in shapes):
+        return rows, False
+    axes = shapes[0][0][0]
+    return [torch.atleast_2d(row).flatten(0, -2).expand(axes, -1).T for row in rows], True
 
 
 def warn_if_misaligned(padded: dict[Any, Masked], ruled: Collection[Any]) -> None:

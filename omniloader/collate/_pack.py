@@ -1,7 +1,7 @@
 """Lay samples out in a packed row, and build the tensors that mark their boundaries."""
 
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -10,16 +10,17 @@ from torch import Tensor
 
 from omniloader._checks import Array
 from omniloader._tensors import check_fill, model_dtype
+from omniloader.collate._masks import positions_by_token
 from omniloader.collate._memory import cat, empty
 from omniloader.collate._rows import Rows, spaced
 from omniloader.collate.rules import Key
 
 
 class Pack:
-    """The layout of one row. A segment is a sample with its padding, or the padding at the end."""
+    """The layout of one row. A segment is a sample, or padding that no sample may see."""
 
-    def __init__(self, tokens: Rows, multiple_of: int, pad_to: int | None) -> None:
-        self.key, self.lengths = tokens.key, tokens.lengths
+    def __init__(self, tokens: Rows, multiple_of: int, pad_to: int | None, causal: bool) -> None:
+        self.key, self.lengths, self.causal = tokens.key, tokens.lengths, causal
         self.gaps = -self.lengths % multiple_of
         sizes = (self.lengths + self.gaps).tolist()
         total = sum(sizes)
@@ -31,6 +32,8 @@ class Pack:
             raise ValueError(f"the batch has {total} tokens, more than pad_to={pad_to}; {remedy}")
         self.tail = self.width - total
         self._rounds = multiple_of > 1
+        if not causal:  # a causal sample cannot see the padding after it, so they share a segment
+            sizes = np.column_stack([self.lengths, self.gaps]).ravel().tolist()
         segments = [size for size in (*sizes, self.tail) if size]
         self.longest = max(segments, default=0)
         self.segments = np.array(segments, np.int64)
@@ -41,8 +44,9 @@ class Pack:
     @cached_property
     def is_token(self) -> Array:
         """Where the row holds a sample's own token, and not padding."""
-        filled = np.append(self.lengths, 0).repeat(np.append(self.lengths + self.gaps, self.tail))
-        return self.offsets < filled
+        runs = np.column_stack([self.lengths, self.gaps]).ravel()
+        runs[-1] += self.tail
+        return (np.arange(len(runs)) % 2 == 0).repeat(runs)
 
     @cached_property
     def real_and_first(self) -> tuple[Tensor, Tensor]:
@@ -70,31 +74,34 @@ class Pack:
 
     def positions(self, start: int, supplied: list[Any] | None) -> Tensor:
         """Return the row's positions. A sample without its own counts up from `start`."""
-        counted = torch.from_numpy(self.offsets[None] + start)
         if supplied is None or all(own is None for own in supplied):
-            return counted
-        supplied = [
-            np.arange(start, start + length) if own is None else own
-            for own, length in zip(supplied, self.lengths.tolist(), strict=True)
-        ]
-        own = self.row(self.per_token("position_ids", supplied), 0)
+            row = torch.from_numpy(self.offsets[None] + start)
+        else:
+            row = self._own_positions(start, supplied)
+        if self.tail and row.ndim == 2:
+            # A model may have no later positions, or may rescale its rotations for them.
+            reach = int(row[:, : -self.tail].max()) + 1 if self.tail < self.width else 0
+            row[:, -self.tail :] = torch.arange(self.tail) % max(reach - start, 1) + start
+        return row
+
+    def _own_positions(self, start: int, supplied: list[Any]) -> Tensor:
+        rows, has_axes = positions_by_token(supplied, self.lengths.tolist(), start)
+        own = self.row(self.per_token("position_ids", rows), 0)
         if own.ndim > 2:
-            return own
+            return own.movedim(2, 0).contiguous() if has_axes else own
         # Positions keep rising through a sample's padding. A restart would look like a new sample.
         cells = np.arange(self.width)
         last = np.maximum.accumulate(np.where(self.is_token | (self.offsets == 0), cells, 0))
-        own = own[:, last] + torch.from_numpy(cells - last).to(own.device)
-        own[:, self.width - self.tail :] += start
-        return own
+        return own[:, last] + torch.from_numpy(cells - last).to(own.device)
 
     def seq_idx(self) -> Tensor:
         indices = np.arange(len(self.segments), dtype=np.int32)
         return torch.from_numpy(np.repeat(indices, self.segments))[None]
 
-    def block_mask(self) -> Tensor:
-        """Return an additive `[1, 1, T, T]` mask, causal within each segment."""
-        mask = empty((1, 1, self.width, self.width), torch.empty(0, dtype=torch.float32))
-        mask.fill_(torch.finfo(torch.float32).min)
-        for start, end in zip(self.boundaries, self.boundaries[1:], strict=False):
-            mask[0, 0, start:end, start:end].triu_(1)
+    def block_mask(self, dtype: torch.dtype) -> Tensor:
+        """Return an additive `[1, 1, T, T]` mask that keeps each segment to itself."""
+        mask = empty((1, 1, self.width, self.width), torch.empty(0, dtype=dtype))
+        mask.fill_(torch.finfo(dtype).min)
+        for start, end in pairwise(self.boundaries):
+            mask[0, 0, start:end, start:end].triu_(1 if self.causal else self.width)
         return mask

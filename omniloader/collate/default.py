@@ -13,6 +13,7 @@ from omniloader._samples import default_key
 from omniloader._tensors import IGNORE_INDEX, LABEL_KEYS, has_axis, is_integer, to_tensor
 from omniloader.collate._columns import exemplar, is_sequence, require_all
 from omniloader.collate._levels import named_columns
+from omniloader.collate._masks import positions_by_token
 from omniloader.collate._targets import LOSS_MASKS, filled_mask, targets
 from omniloader.collate.dynamic import DynamicCollator
 from omniloader.collate.packed import PackedCollator
@@ -77,13 +78,23 @@ class DefaultCollator:
         if tokens is not None and not _holds_ids(columns[tokens]):
             tokens = None
         self._check_effect(columns, tokens, isinstance(samples[0], Mapping))
-        if isinstance(samples[0], Mapping):
-            columns = self._named_for_models(columns)
-            rows = zip(*columns.values(), strict=True)
-            samples = [dict(zip(columns, row, strict=True)) for row in rows]
+        if not isinstance(samples[0], Mapping):
+            return (
+                self._pack(samples, columns, main)
+                if self.packed
+                else self._pad(samples, columns, tokens)
+            )
+        columns = self._named_for_models(columns, tokens)
         if self.packed:
-            return self._pack(samples, columns, main)
-        return self._pad(samples, columns, tokens)
+            return self._pack(_samples_of(columns), columns, main)
+        has_axes = False
+        if "position_ids" in columns and tokens is not None:
+            own, lengths = columns["position_ids"], _lengths(columns, tokens)
+            columns["position_ids"], has_axes = positions_by_token(own, lengths)
+        batch = self._pad(_samples_of(columns), columns, tokens)
+        if has_axes:
+            batch["position_ids"] = batch["position_ids"].movedim(2, 0).contiguous()
+        return batch
 
     def _main_key(self, sample: Any, columns: _Columns) -> Any:
         """Return the key of the sequence that gives a sample its length, if there is one."""
@@ -111,13 +122,12 @@ class DefaultCollator:
                 f"or a dict with 'input_ids', but its keys are {list(columns)}"
             )
 
-    def _named_for_models(self, columns: _Columns) -> _Columns:
+    def _named_for_models(self, columns: _Columns, tokens: Any) -> _Columns:
         """Return the columns with a class `label` as `labels`, and with no gaps in a loss mask."""
         if not self.causal and "labels" not in columns and columns.keys() & _MAIN_INPUTS:
             columns = {"labels" if key == "label" else key: columns[key] for key in columns}
-        for name in columns.keys() & LOSS_MASKS if "input_ids" in columns else ():
-            require_all("input_ids", columns["input_ids"])
-            columns[name] = filled_mask(columns[name], list(map(len, columns["input_ids"])))
+        for name in () if tokens is None else columns.keys() & LOSS_MASKS:
+            columns[name] = filled_mask(columns[name], _lengths(columns, tokens))
         return columns
 
     def _pack(self, samples: Sequence[Any], columns: _Columns, main: Any) -> Any:
@@ -187,6 +197,15 @@ class DefaultCollator:
             else:
                 batch[key] = targets(key, own, masks, real, first, self.causal)
         batch.pop("labels_mask", None)
+
+
+def _samples_of(columns: _Columns) -> list[dict[Any, Any]]:
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def _lengths(columns: _Columns, key: Any) -> list[int]:
+    require_all(key, columns[key])
+    return list(map(len, columns[key]))
 
 
 def _is_bare(sample: Any) -> bool:

@@ -9,7 +9,14 @@ from torch import Tensor
 
 from omniloader._checks import whole_number, whole_number_or_none
 from omniloader._tensors import LABEL_KEYS, has_axis, model_dtype
-from omniloader.collate._columns import for_loss, is_blank, is_sequence, require_key, stack_or_list
+from omniloader.collate._columns import (
+    for_loss,
+    is_blank,
+    is_sequence,
+    require_key,
+    stack_or_list,
+    tells_kind,
+)
 from omniloader.collate._levels import Level, loaded
 from omniloader.collate._pack import Pack
 from omniloader.collate._rows import Rows
@@ -21,15 +28,18 @@ __all__ = ["PackedCollator"]
 
 
 class PackedCollator:
-    """Join samples end to end into one `[1, T]` row for a transformers causal language model.
+    """Join samples end to end into one `[1, T]` row for a transformers model.
 
     Pass the whole batch to the model, as in `model(**batch)`. It is a dict with:
 
     - `key`: the tokens.
     - `labels`: the samples' labels, or their tokens if they have none. They are -100 on padding,
       on each sample's first token, and wherever a loss mask is 0.
-    - `position_ids`: the samples' own, or positions that restart at each sample.
+    - `position_ids`: the samples' own, or positions that restart at each sample. Positions with
+      several axes, `[3, T]` in a sample, are `[3, 1, T]` in the batch.
     - `cu_seq_lens_q/k` and `max_length_q/k`: the boundaries, for flash attention.
+    - `pack_boundaries`, with `pad_to`: the boundaries in a fixed shape, for a compiled model. The
+      last is repeated until there are `pad_to + 1`.
     - `use_cache=False`. With the cache, or a 2-D `attention_mask`, samples would see each other.
 
     Other sequences are joined like the tokens, numbers are stacked, and other values are listed.
@@ -46,12 +56,12 @@ class PackedCollator:
         rules: A `Pad`, `Stack`, `Concat` or `Keep` for each key that does not hold one entry per
             token. They work as in `DynamicCollator`.
         skip_none: Leave out samples that are `None`. If all of them are, return `None`.
-        multiple_of: Pad every sample to a multiple of this, for context parallelism. The
-            boundaries include that padding, and its labels are -100.
+        multiple_of: Pad every sample to a multiple of this, for context parallelism. Its
+            labels are -100. It is part of the sample's segment only if `causal`.
         seq_idx: Add `seq_idx`, the number of each token's segment. Convolutional and state-space
             layers need it to keep samples apart.
-        block_mask: Add a causal, additive `[1, 1, T, T]` `attention_mask`, for models that do not
-            read the boundaries from `position_ids`.
+        block_mask: Add an additive `[1, 1, T, T]` `attention_mask`, for models that read the
+            boundaries in no other way. Give the model's dtype, or `True` for float32.
         loss_masks: The keys that are 0 on tokens that should not be trained on. They apply to
             `labels` and `shift_labels`, and so does `labels_mask`. A sample without them is
             trained on in full.
@@ -74,7 +84,7 @@ class PackedCollator:
         skip_none: bool = False,
         multiple_of: int = 1,
         seq_idx: bool = False,
-        block_mask: bool = False,
+        block_mask: bool | torch.dtype = False,
         loss_masks: Iterable[Key] = LOSS_MASKS,
     ) -> None:
         if isinstance(loss_masks, str) or not isinstance(loss_masks, Iterable):
@@ -103,11 +113,12 @@ class PackedCollator:
         key = level.key(self.key)
         require_key(key, columns)
         tokens = _tokens(key, columns.pop(key))
-        pack = Pack(tokens, self.multiple_of, self.pad_to)
+        pack = Pack(tokens, self.multiple_of, self.pad_to, self.causal)
         for mask in columns.keys() & {"attention_mask", f"{key}_mask"}:
             if not torch.cat(pack.per_token(mask, columns.pop(mask)).pieces).all():
                 raise ValueError(f"a sample's {mask} holds zeros; pack samples without padding")
         masks = self._loss_masks(pack, level)
+        _require_image_positions(level.columns)
         positions = pack.positions(self.position_start, columns.pop("position_ids", None))
 
         batch: dict[Any, Any] = {key: pack.row(tokens, self.pad_value)}
@@ -149,10 +160,15 @@ class PackedCollator:
         for side in "qk":
             marks[f"cu_seq_lens_{side}"] = torch.from_numpy(pack.boundaries.astype(np.int32))
             marks[f"max_length_{side}"] = pack.longest
+        if self.pad_to:
+            fixed = np.full(self.pad_to + 1, self.pad_to, np.int32)
+            fixed[: len(pack.boundaries)] = pack.boundaries
+            marks["pack_boundaries"] = torch.from_numpy(fixed)
         if self.seq_idx:
             marks["seq_idx"] = pack.seq_idx()
         if self.block_mask:
-            marks["attention_mask"] = pack.block_mask()
+            dtype = self.block_mask if isinstance(self.block_mask, torch.dtype) else torch.float32
+            marks["attention_mask"] = pack.block_mask(dtype)
         return marks | {"use_cache": False}
 
 
@@ -166,6 +182,19 @@ def _tokens(key: Key, values: list[Any]) -> Rows:
     if tokens.longest == [1] and tokens.pieces[0].ndim > 1 and not tokens.dtype.is_floating_point:
         raise ValueError(f"{key!r} has shape (1, T); drop the tokenizer's batch axis")
     return tokens.to(model_dtype(key, tokens.dtype))
+
+
+def _require_image_positions(columns: dict[Any, list[Any]]) -> None:
+    """Refuse to count through an image, where the model would have given it rows and columns."""
+    for name in columns.keys() & {"image_grid_thw", "video_grid_thw"}:
+        for i, grid in enumerate(columns[name]):
+            if tells_kind(grid) and (
+                "position_ids" not in columns or columns["position_ids"][i] is None
+            ):
+                raise ValueError(
+                    f"sample {i} has {name!r}, so in a pack it needs its own position_ids, such as "
+                    "those of the model's get_rope_index"
+                )
 
 
 def _by_rule(level: Level, rules: Rules, size: int) -> dict[Any, Any]:

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from omniloader import Concat, Keep, PackedCollator, Pad, Stack
+from omniloader import Concat, DynamicCollator, Keep, PackedCollator, Pad, Stack
 
 
 def packed(samples, **options):
@@ -31,13 +31,14 @@ def test_the_whole_row():
     assert packed(samples, pad_to=9, pad_value=1, position_start=2) == {
         "input_ids": [[5, 6, 7, 8, 9, 1, 1, 1, 1]],
         "labels": [[-100, -100, 3, -100, 5, -100, -100, -100, -100]],
-        "position_ids": [[2, 3, 4, 2, 3, 2, 3, 4, 5]],
+        "position_ids": [[2, 3, 4, 2, 3, 2, 3, 4, 2]],
         "w": [[2, 2, 2, 3, 3, 0, 0, 0, 0]],
         "id": ["a", "b"],
         "cu_seq_lens_q": [0, 3, 5, 9],
         "cu_seq_lens_k": [0, 3, 5, 9],
         "max_length_q": 4,
         "max_length_k": 4,
+        "pack_boundaries": [0, 3, 5, *[9] * 7],
         "use_cache": False,
     }
 
@@ -57,6 +58,8 @@ def test_dtypes_and_unchanged_input():
     tokens = np.array([5, 6], np.uint16)
     batch = PackedCollator()([{"input_ids": tokens}])
     assert (batch["labels"].dtype, batch["cu_seq_lens_q"].dtype) == (torch.int64, torch.int32)
+    assert batch["input_ids"].dtype == torch.int64
+    assert DynamicCollator()([{"input_ids": tokens}])["input_ids"].dtype == torch.int64
     own = torch.tensor([5, 6])
     assert (
         PackedCollator()([{"input_ids": own}])["input_ids"].tolist() == [own.tolist()] == [[5, 6]]
@@ -104,7 +107,9 @@ def test_a_row_equals_one_built_token_by_token(masks, multiple_of, pad_to, name,
             cells.append((0, -100, -100, first + len(cells)))
         segments.append(cells)
     rest = (pad_to or 0) - sum(map(len, segments))
-    segments = [each for each in (*segments, [(0, -100, -100, 2 + t) for t in range(rest)]) if each]
+    known = range(2, max((cell[3] for cells in segments for cell in cells), default=2) + 1)
+    tail = [(0, -100, -100, known[t % len(known)]) for t in range(rest)]
+    segments = [each for each in (*segments, tail) if each]
     options = {"multiple_of": multiple_of, "pad_to": pad_to, "position_start": 2}
     batch = packed(samples, seq_idx=True, block_mask=True, **options)
 
@@ -137,6 +142,26 @@ def test_samples_are_aligned():
     assert packed(samples, multiple_of=4)["cu_seq_lens_q"] == [0, 4, 12]
     with pytest.raises(ValueError, match=r"12 tokens.*regime=NativeLength\(4\)"):
         packed(samples, multiple_of=4, pad_to=8)
+
+
+def test_an_encoders_pack_keeps_first_labels_and_hides_its_padding():
+    samples = [{"input_ids": [5, 6, 7], "labels": [1, 2, 3]}, {"input_ids": [8], "labels": [4]}]
+    batch = packed(samples, causal=False, multiple_of=2, block_mask=torch.bfloat16)
+    assert batch["labels"] == [[1, 2, 3, -100, 4, -100]]
+    assert batch["cu_seq_lens_q"] == [0, 3, 4, 5, 6]
+    assert batch["attention_mask"][0][0][0] == [0, 0, 0, *[torch.finfo(torch.bfloat16).min] * 3]
+    assert "labels" not in packed([{"input_ids": [5]}], causal=False)
+
+
+@pytest.mark.parametrize("shape", [(3, 3), (3, 1, 3)])
+def test_positions_with_several_axes_are_joined_along_the_last(shape):
+    image = {"input_ids": [5, 6, 7], "position_ids": torch.arange(9).view(shape)}
+    batch = packed([image, {"input_ids": [8, 9]}], pad_to=6)
+    assert batch["position_ids"] == [[[n, n + 1, n + 2, 0, 1, 0]] for n in (0, 3, 6)]
+    with pytest.raises(ValueError, match="needs its own position_ids"):
+        packed(
+            [{"input_ids": [5], "image_grid_thw": [[1, 2, 2]]}], rules={"image_grid_thw": Concat()}
+        )
 
 
 def test_rules_take_what_is_not_one_for_each_token():

@@ -51,7 +51,6 @@ COLLATORS = {
     "unified": through_omniloader(ol.unified_collate),
     "pairs": lambda rows: ol.pad_collate([(row["input_ids"], len(row["id"])) for row in rows]),
     "packed": ol.PackedCollator(),
-    "packed to": ol.PackedCollator(pad_to=9000, pad_value=3, position_start=2),
     "packed audio": ol.PackedCollator("audio"),
 }
 

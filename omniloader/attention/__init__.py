@@ -1,0 +1,21 @@
+"""Attention that stays inside each sample of a pack, and checks that batching changes no result."""
+
+from omniloader.attention.checks import (
+    check_model,
+    check_packing,
+    is_causal,
+    packing_fault,
+    packs_tokens,
+    padding_fault,
+)
+from omniloader.attention.packed import packed_attention
+
+__all__ = [
+    "check_model",
+    "check_packing",
+    "is_causal",
+    "packed_attention",
+    "packing_fault",
+    "packs_tokens",
+    "padding_fault",
+]

@@ -1,0 +1,301 @@
+"""Each sample's outputs and gradients in a pack equal its own run's, or the model is refused."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import transformers as hf
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from omniloader import Budget, DynamicCollator, FixedLength, NativeLength, PackedCollator, Packs
+from omniloader.attention import check_model, check_packing, padding_fault
+from omniloader.collate.default import default_collator
+from omniloader.integrations._attention import use_packed_attention
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+SMALL = {
+    "vocab_size": 50,
+    "hidden_size": 16,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "initializer_range": 0.3,
+    "pad_token_id": 1,
+}
+GROUPED = {"num_key_value_heads": 1, "head_dim": 8}
+MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 16}
+NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+DECODERS = {
+    "llama": GROUPED,
+    "mistral": GROUPED | {"sliding_window": 16},
+    "gemma3_text": GROUPED | MIXED,
+    "qwen2": GROUPED | MIXED | {"use_sliding_window": True},
+    "qwen3": GROUPED,
+    "gpt2": {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0},
+}
+ENCODERS = {
+    "bert": NO_DROPOUT,
+    "roberta": NO_DROPOUT,
+    "xlm-roberta": NO_DROPOUT,
+    "modernbert": {"local_attention": 16},
+    "esm": NO_DROPOUT | {"mask_token_id": 4, "token_dropout": True},
+}
+ROTARY = {"position_embedding_type": "rotary"}
+TEXTS = [[(7 * n + i * i) % 46 + 4 for i in range(n)] for n in (60, 1, 40, 5, 5)]
+
+
+def tiny(name, auto=None, **options):
+    torch.manual_seed(0)
+    config = hf.AutoConfig.for_model(name, **SMALL | (DECODERS | ENCODERS).get(name, {}) | options)
+    default = hf.AutoModelForTokenClassification if name in ENCODERS else hf.AutoModelForCausalLM
+    return (auto or default).from_config(config).eval()
+
+
+def rows(texts=TEXTS):
+    return [{"input_ids": text} for text in texts]
+
+
+def apart(model, texts=TEXTS):
+    return torch.cat([model(torch.tensor([text]), use_cache=False)[0][0] for text in texts])
+
+
+def in_a_pack(model, texts=TEXTS, **options):
+    pack = PackedCollator(causal=False, pad_value=1, **options)(rows(texts))
+    return model(**pack)[0][pack["input_ids"] != 1]
+
+
+def with_gradients(model, outputs):
+    model.zero_grad()
+    (outputs * torch.linspace(-1, 1, outputs.numel()).view(outputs.shape)).mean().backward()
+    return outputs, [weight.grad for weight in model.parameters() if weight.grad is not None]
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize(
+    ("name", "options"), [*((name, {}) for name in DECODERS | ENCODERS), ("esm", ROTARY)], ids=str
+)
+def test_outputs_and_gradients_equal_those_of_the_samples_alone(name, options, checkpointing):
+    model = tiny(name, **options).train()
+    expected = with_gradients(model, apart(model))
+    use_packed_attention(model)
+    if checkpointing:
+        model.gradient_checkpointing_enable()
+    layout = {"multiple_of": 4, "pad_to": 700} if checkpointing else {}
+    assert_close(with_gradients(model, in_a_pack(model, **layout)), expected)
+
+
+class Largest(TorchDispatchMode):
+    """Notes the most elements in any tensor that is made."""
+
+    size = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        self.size = max(self.size, result.numel() if torch.is_tensor(result) else 0)
+        return result
+
+
+@pytest.mark.parametrize("name", DECODERS | ENCODERS)
+def test_no_tensor_has_a_cell_for_each_pair_of_tokens(name):
+    model = tiny(name)
+    use_packed_attention(model)
+    with Largest() as largest:
+        tokens = len(in_a_pack(model, TEXTS * 4))
+    assert tokens < largest.size < tokens**2
+
+
+@pytest.mark.parametrize("name", ["mistral", "gpt2", "roberta", "modernbert"])
+def test_padded_batches_single_rows_and_generation_are_unchanged(name):
+    before, model = tiny(name), tiny(name)
+    use_packed_attention(model)
+    use_packed_attention(model)
+    model = pickle.loads(pickle.dumps(copy.deepcopy(model)))
+    batch = DynamicCollator(side="left", masks={"input_ids": "attention_mask"})(rows())
+    assert_close(model(**batch).logits, before(**batch).logits)
+    assert_close((apart(model), in_a_pack(model)), (apart(before),) * 2)
+    single = {"input_ids": torch.tensor(TEXTS[:1])}
+    for inputs in (batch, single) if name in DECODERS else ():
+        for cache in ("dynamic", "static"):
+            options = {"max_new_tokens": 4, "do_sample": False, "cache_implementation": cache}
+            assert model.generate(**inputs, **options).equal(before.generate(**inputs, **options))
+
+
+@pytest.mark.parametrize(
+    ("name", "auto", "options"),
+    [
+        ("gemma2", None, GROUPED),
+        ("bloom", None, {}),
+        ("lfm2", None, GROUPED | {"layer_types": ["conv", "full_attention"]}),
+        ("deberta-v2", hf.AutoModelForTokenClassification, {}),
+        ("bert", hf.AutoModelForSequenceClassification, {}),
+        ("bert", hf.AutoModelForQuestionAnswering, {}),
+        ("llama", hf.AutoModelForSequenceClassification, {}),
+        ("t5", hf.AutoModelForSeq2SeqLM, {"d_ff": 8, "decoder_start_token_id": 0}),
+    ],
+    ids=str,
+)
+def test_other_models_are_refused_and_left_as_they_were(name, auto, options):
+    model = tiny(name, auto, **options)
+    before = model.config._attn_implementation
+    with pytest.raises(ValueError, match="cannot use packed attention, so pad its batches"):
+        use_packed_attention(model)
+    assert model.config._attn_implementation == before
+    assert not model.base_model._forward_pre_hooks
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("roberta", {"causal": False}, "numbers its positions differently"),
+        ("modernbert", {"causal": False}, "see each other"),
+        ("esm", {"causal": False, "position_start": 2}, "see each other"),
+        ("bert", {}, "need causal=False"),
+        ("llama", {"causal": False}, "set causal=True"),
+        ("mistral", {"block_mask": True}, "replaces the sliding window"),
+    ],
+    ids=str,
+)
+def test_the_check_names_the_fault(name, options, message):
+    with pytest.raises(ValueError, match=message):
+        check_model(torch.compile(tiny(name)), PackedCollator(**options))
+
+
+def test_gemma_2_takes_packs_with_its_own_attention():
+    model = tiny("gemma2", **GROUPED, **MIXED)
+    check_packing(model, PackedCollator())
+    assert_close(with_gradients(model, in_a_pack(model)), with_gradients(model, apart(model)))
+
+
+def test_the_check_outgrows_the_window():
+    with pytest.raises(ValueError, match="other outputs in a pack"):
+        check_packing(tiny("mistral"), lambda samples: PackedCollator(block_mask=True)(samples))
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("name", ["gpt2", "phi3"])
+def test_padding_has_no_positions_beyond_the_samples(name, packed):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [8.0] * 4}
+    long = {"rope_parameters": rope, "original_max_position_embeddings": 64}
+    model = tiny(name, max_position_embeddings=128, **long if name == "phi3" else {})
+    tokens = torch.tensor(TEXTS[:1])
+    expected = model(tokens, labels=tokens).loss
+    if packed:
+        use_packed_attention(model)
+    assert_close(model(**PackedCollator(pad_to=256)(rows(TEXTS[:1]))).loss, expected)
+
+
+@pytest.mark.parametrize("name", ["mistral", "roberta"])
+def test_twenty_packs_compile_once(name):
+    model, counter = tiny(name), CompileCounterWithBackend("aot_eager")
+    use_packed_attention(model)
+    compiled = torch.compile(model, backend=counter, fullgraph=True, dynamic=False)
+    for i in range(20):
+        texts = [TEXTS[0][j : j + 1 + (i * 7 + j) % 20] for j in range(2 + i % 5)]
+        actual = with_gradients(model, in_a_pack(compiled, texts, pad_to=128))
+        assert_close(actual, with_gradients(model, apart(model, texts)))
+    assert counter.frame_count == 1
+
+
+def test_qwen2_vl_keeps_the_positions_of_its_images():
+    torch.manual_seed(0)
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [1, 1, 2]}
+    config = hf.Qwen2VLConfig(
+        text_config=SMALL | {"rope_parameters": rope, "num_key_value_heads": 1},
+        vision_config={"depth": 1, "embed_dim": 16, "hidden_size": 16, "num_heads": 2},
+        image_token_id=3,
+    )
+    model = hf.Qwen2VLForConditionalGeneration(config).eval()
+    samples, expected = [], []
+    for text, side in zip(TEXTS[1:], (4, 0, 6, 4), strict=True):
+        ids = torch.tensor([[2, *[3] * (side * side // 4), *text]])
+        inputs = {"input_ids": ids, "mm_token_type_ids": (ids == 3).long()}
+        sample = {key: value[0] for key, value in inputs.items()}
+        if side:
+            grid = {"image_grid_thw": torch.tensor([[1, side, side]])}
+            sample["position_ids"] = model.model.get_rope_index(**inputs, **grid)[0][:, 0]
+            images = grid | {"pixel_values": torch.randn(side * side, 1176)}
+            inputs, sample = inputs | images, sample | images
+        samples.append(sample)
+        expected.append(model(**inputs).logits[0])
+    batch = default_collator(Budget(999), 1, True)(samples)
+    assert_close(model(**batch).logits[batch["attention_mask"] == 1], torch.cat(expected))
+    use_packed_attention(model)
+    pack = default_collator(Packs(999), None, True)(samples)
+    assert_close(model(**pack).logits[0], torch.cat(expected))
+
+
+def test_the_tokens_of_an_image_still_see_ahead_in_gemma_3():
+    torch.manual_seed(0)
+    config = hf.Gemma3Config(
+        text_config=SMALL | GROUPED | MIXED,
+        vision_config=SMALL | {"image_size": 8, "patch_size": 4},
+        mm_tokens_per_image=4,
+        image_token_index=3,
+    )
+    model = hf.Gemma3ForConditionalGeneration(config).eval()
+    torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight)
+    samples = [
+        {
+            "input_ids": ids,
+            "token_type_ids": (ids == 3).long(),
+            "pixel_values": torch.randn(3, 8, 8),
+        }
+        for ids in (torch.tensor([2, 3, 3, 3, 3, *text]) for text in TEXTS[:3])
+    ]
+    expected = [model(**{k: v[None] for k, v in sample.items()}).logits[0] for sample in samples]
+    use_packed_attention(model)
+    pack = default_collator(Packs(999), None, True)(samples)
+    assert_close(model(**pack).logits[0], torch.cat(expected))
+
+
+@pytest.mark.parametrize(
+    ("name", "auto"),
+    [
+        ("distilbert/distilgpt2", hf.AutoModelForCausalLM),
+        ("sentence-transformers/all-MiniLM-L6-v2", hf.AutoModel),
+    ],
+    ids=["distilgpt2", "MiniLM"],
+)
+def test_real_weights(name, auto):
+    sentences = ["The cat sat on the mat.", "Hello there", "Packs waste no compute on padding."]
+    texts = hf.AutoTokenizer.from_pretrained(name)(sentences)["input_ids"]
+    model = auto.from_pretrained(name)
+    expected = with_gradients(model, apart(model, texts))
+    use_packed_attention(model)
+    assert_close(with_gradients(model, in_a_pack(model, texts)), expected)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"pad_values": {"input_ids": 49}}, None),
+        ({}, "pad_token_id, 49, and not with 0"),
+        ({"pad_values": {"input_ids": 49}, "side": "left"}, "Pad on the right"),
+        ({"pad_values": {"input_ids": 49}, "side": "left", "position_ids": True}, None),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("regime", [NativeLength(), FixedLength(8)], ids=str)
+def test_the_check_of_padding_on_a_gpt2_classifier(options, message, regime):
+    model = tiny("gpt2", hf.AutoModelForSequenceClassification, pad_token_id=49).train()
+    collator = DynamicCollator(masks={"input_ids": "attention_mask"}, regime=regime, **options)
+    fault = padding_fault(model, collator, rows([[5, 6, 7, 8, 9, 10], [11, 12, 13]]))
+    assert message in fault if message else fault is None
+    assert model.training
+
+
+@pytest.mark.parametrize("norm", ["group", "layer"])
+def test_the_check_of_padding_on_speech(norm):
+    torch.manual_seed(0)
+    convolutions = {"conv_dim": (8, 8), "conv_kernel": (10, 4), "conv_stride": (5, 4)}
+    model = hf.Wav2Vec2ForCTC(hf.Wav2Vec2Config(**SMALL, **convolutions, feat_extract_norm=norm))
+    clips = [{"input_values": torch.randn(n), "labels": [5, 6]} for n in (900, 410)]
+    fault = padding_fault(model, DynamicCollator(masks={"input_values": "attention_mask"}), clips)
+    assert "batches of one sample" in fault if norm == "group" else fault is None
