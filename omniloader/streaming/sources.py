@@ -4,38 +4,47 @@ import dataclasses
 import json
 import os
 import reprlib
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from functools import cached_property, partial
+from itertools import islice
 from typing import Any
 from zlib import crc32
 
 import numpy as np
 
 from omniloader._checks import whole_number
+from omniloader._samples import Key, look_up
+from omniloader.data._files import endings, find, sizes_of, without_query
+from omniloader.data._formats import READERS, read_file
+from omniloader.data._tokenizing import Tokenizing
+from omniloader.streaming._hugging_face import StreamParts, is_stream
 
 __all__ = ["Shards"]
 
-# Steps of a Hugging Face stream that act on all its shards together, by their class in `datasets`.
-_ACROSS_SHARDS = {
-    "BufferShuffledExamplesIterable": "shuffle",
-    "TakeExamplesIterable": "take",
-    "SkipExamplesIterable": "skip",
-    "CyclingMultiSourcesExamplesIterable": "interleave_datasets",
-    "RandomlyCyclingMultiSourcesExamplesIterable": "interleave_datasets",
-}
-
 
 class Shards:
-    """A data set that comes in shards, and the function that reads one.
+    """A dataset that comes in shards: files, or anything that your own function can read.
 
     Args:
-        shards: Whatever `read` understands: paths, URLs, row groups. Give the same list, in the
-            same order, on every rank and after every restart.
+        shards: A file, a folder, a pattern or a URL, or a list of them; or a Hugging Face stream.
+            With `read`, a list may hold anything, in the same order on every rank.
         read: `read(shard)` yields a shard's samples, the same ones in the same order each time.
+            Without it, a file's ending chooses: JSON Lines, Parquet, Arrow or WebDataset tar.
+        columns: The keys of each sample to keep. The default is all, and with `tokenize` none.
+        tokenize: A transformers or `tokenizers` tokenizer, or a function from a list of texts to
+            their lists of ids. Each sample becomes `{"input_ids": array}`, never truncated.
+        text: The key of the text or the chat messages, or a function of the sample. The default
+            is `"text"`, or the sample itself if it is a string.
+        eos: The token to add to each text that does not end with it. The default is the
+            tokenizer's own, and `False` adds none.
         interleave: The number of shards that are open at once, and give a sample in turn.
         seek: Call `read(shard, start)`, which must leave out the first `start` samples. Without
             it, resuming reads an open shard from its beginning.
+
+    Attributes:
+        shards: The shards, with folders and patterns replaced by their files.
+        names: A different string for each shard, by which a state knows it.
 
     Examples:
         >>> from omniloader import Buckets, StreamLoader
@@ -46,30 +55,79 @@ class Shards:
 
     def __init__(
         self,
-        shards: Iterable[Any],
-        read: Callable[..., Iterable[Any]],
+        shards: str | os.PathLike[str] | Iterable[Any],
+        read: Callable[..., Iterable[Any]] | None = None,
         *,
+        columns: Sequence[str] | None = None,
+        tokenize: Any = None,
+        text: Key | None = None,
+        eos: int | bool | None = None,
         interleave: int = 4,
         seek: bool = False,
     ) -> None:
-        if isinstance(shards, str | bytes | Set) or not isinstance(shards, Iterable):
-            raise TypeError(
-                "shards must be a list in a fixed order, such as sorted(folder.glob('*.jsonl')), "
-                f"got {reprlib.repr(shards)}"
-            )
-        self.shards = tuple(shards)
-        if not self.shards:
-            raise ValueError("shards is empty; if it comes from a pattern, that matched no file")
-        if not callable(read):
+        if read is not None and not callable(read):
             raise TypeError(f"read must be a function of a shard, got {reprlib.repr(read)}")
-        self.read, self.seek = read, bool(seek)
+        if seek and read is None:
+            raise ValueError("seek describes your own read function; the built-in readers seek")
+        if tokenize is None and not (text is None and eos is None):
+            raise ValueError("text and eos have no effect without tokenize")
+        if isinstance(columns, str):
+            raise TypeError(f"columns must be a list of keys, such as [{columns!r}]")
         self.interleave = whole_number("interleave", interleave)
+        self.shards: tuple[Any, ...]
+        self.sizes: tuple[int, ...] | None = None  # in bytes, where the shards are files
+        if read is None and is_stream(shards):
+            read = parts = StreamParts(shards)
+            self.shards, self.names = tuple(range(parts.count)), parts.names
+        elif read is None:
+            self.shards = tuple(file for each in _listed(shards) for file in _files_of(each))
+            self.names, self.sizes = _names(map(without_query, self.shards)), _sizes(self.shards)
+            read, seek = partial(read_file, columns=_stored(columns, tokenize, text)), True
+        else:
+            self.shards = tuple(find(os.fspath(shards)) if _is_path(shards) else _listed(shards))
+            self.names = _names(self.shards)
+            if all(_is_path(shard) and os.path.isfile(shard) for shard in self.shards):
+                self.sizes = sizes_of(list(map(os.fspath, self.shards)))
+        self.read, self.seek = read, bool(seek)
+        if columns is not None or tokenize is not None:
+            tokens = None if tokenize is None else Tokenizing(tokenize, eos)
+            self.read, self.seek = _Prepared(read, self.seek, columns or (), tokens, text), True
 
     @cached_property
     def digest(self) -> str:
-        """The number of shards and a checksum of their names, by which a state knows them."""
+        """The number of shards and a checksum of their names, as a state of format 1 has them."""
         names = json.dumps(self.shards, default=_lasting_name, skipkeys=True)
         return f"{len(self.shards)} shards, checksum {crc32(names.encode()):08x}"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Prepared:
+    """Reads a shard, keeps some columns, and tokenizes. What it passes over is not tokenized."""
+
+    read: Callable[..., Iterable[Any]]
+    seek: bool
+    columns: Sequence[str]
+    tokens: Tokenizing | None
+    text: Key | None
+
+    def __call__(self, shard: Any, start: int = 0) -> Iterator[dict[str, Any]]:
+        samples = self.read(shard, start) if self.seek else islice(self.read(shard), start, None)
+        if self.tokens is None:
+            yield from map(self._kept, samples)
+        else:
+            for ids, kept in self.tokens.each(self._texts(self.tokens, samples, start)):
+                yield kept | {"input_ids": ids}
+
+    def _kept(self, sample: Any) -> dict[str, Any]:
+        return {key: look_up(key, sample) for key in self.columns}
+
+    def _texts(self, tokens: Tokenizing, samples: Iterable[Any], start: int) -> Iterator[Any]:
+        for position, sample in enumerate(samples, start):
+            key = "text" if self.text is None and not isinstance(sample, str) else self.text
+            try:
+                yield tokens.text_of(look_up(key, sample)), self._kept(sample)
+            except ValueError as error:  # this runs a batch ahead of the loader's own position
+                raise ValueError(f"sample {position}: {error}") from error
 
 
 def as_shards(source: Any, presharded: bool) -> Shards:
@@ -77,41 +135,11 @@ def as_shards(source: Any, presharded: bool) -> Shards:
     check_source(source)
     if isinstance(source, Shards):
         return source
-    is_hugging_face_stream = hasattr(source, "num_shards") and hasattr(source, "shard")
     # `shard` would apply a split by node once more within each shard, so that one is read whole.
-    if is_hugging_face_stream and not presharded:
-        if getattr(source, "_distributed", None):  # datasets has no public way to tell
-            raise ValueError(
-                "the dataset is split by node already, and splitting it again would lose samples; "
-                "leave split_dataset_by_node out, or pass presharded=True"
-            )
-        steps = sorted(_steps_across_shards(getattr(source, "_ex_iterable", None)))
-        if "shuffle" in steps:
-            steps.remove("shuffle")
-            warnings.warn(
-                "leave shuffle out of the dataset: the loader shuffles, and a shuffle that differs "
-                "between ranks or restarts loses samples",
-                stacklevel=4,
-            )
-        if steps and source.num_shards > 1:
-            warnings.warn(
-                f"the loader reads each of the dataset's shards alone, so {' and '.join(steps)} "
-                "will choose other samples than in a loop over the dataset; hold data out by file "
-                "and mix with Mix, or pass Shards([dataset], iter) to read it as one shard",
-                stacklevel=4,
-            )
-        return Shards(range(source.num_shards), partial(_read_one_of, source))
+    if is_stream(source) and not presharded:
+        return Shards(source)
     name = f"0 (the whole {type(source).__name__})"
     return Shards([name], partial(_read_whole, source), interleave=1)
-
-
-def _steps_across_shards(step: Any) -> set[str]:
-    """Return which of `_ACROSS_SHARDS` are among a Hugging Face stream's step and its inputs."""
-    if step is None:
-        return set()
-    inputs = getattr(step, "ex_iterables", [getattr(step, "ex_iterable", None)])
-    own = {name for kind, name in _ACROSS_SHARDS.items() if kind == type(step).__name__}
-    return own.union(*map(_steps_across_shards, inputs))
 
 
 def check_source(source: Any) -> None:
@@ -124,13 +152,70 @@ def check_source(source: Any) -> None:
     if not can_be_read or isinstance(source, str | bytes | Mapping | Set):
         raise TypeError(
             "source must be Shards, a Mix, or an iterable of samples in a fixed order, "
-            f"got a {type(source).__name__}; for files pass Shards(paths, read), and of a dict of "
+            f"got a {type(source).__name__}; for files pass Shards(pattern), and of a dict of "
             "splits pass one, such as dataset['train']"
         )
 
 
-def _read_one_of(dataset: Any, index: int) -> Iterable[Any]:
-    return dataset.shard(dataset.num_shards, index)
+def _is_path(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike)
+
+
+def _listed(shards: Any) -> tuple[Any, ...]:
+    if _is_path(shards):
+        return (shards,)
+    if isinstance(shards, bytes | Set) or not isinstance(shards, Iterable):
+        raise TypeError(
+            "shards must be a pattern, a folder or a list in a fixed order, "
+            f"got {reprlib.repr(shards)}"
+        )
+    if not (listed := tuple(shards)):
+        raise ValueError("shards is empty; if it comes from a pattern, that matched no file")
+    return listed
+
+
+def _files_of(shard: Any) -> list[str]:
+    if not _is_path(shard):
+        raise TypeError(f"the shard {reprlib.repr(shard)} is not a path; pass read= to read it")
+    files = find(os.fspath(shard), READERS)
+    for file in files:
+        if endings(file)[0] not in READERS:
+            raise ValueError(
+                f"{without_query(file)} does not end in {', '.join(READERS)}; pass read= to read "
+                "it, or use TokenFile for a file of tokens"
+            )
+    return files
+
+
+def _sizes(files: Sequence[str]) -> tuple[int, ...] | None:
+    sizes = sizes_of(files)
+    for file, size in zip(files, sizes or (), strict=False):
+        if not size and endings(file)[1]:  # decompressors take it for a file without samples
+            raise ValueError(f"{without_query(file)} is cut short: it has 0 bytes")
+    return sizes
+
+
+def _stored(columns: Sequence[str] | None, tokenize: Any, text: Key | None) -> list[str] | None:
+    """Return the columns that have to be read from a file, or `None` for all."""
+    if tokenize is None:
+        return None if columns is None else list(columns)
+    return list({text or "text", *(columns or ())}) if isinstance(text, str | None) else None
+
+
+def _names(shards: Iterable[Any]) -> tuple[str, ...]:
+    names, seen = [], Counter[str]()
+    for shard in shards:
+        if _is_path(shard):
+            whole = os.fspath(shard)
+            name = without_query(whole)
+        else:
+            whole = json.dumps(shard, default=_lasting_name, skipkeys=True)
+            name = whole[:200]  # it may hold the samples themselves
+        if name != whole:
+            name += f"... (checksum {crc32(whole.encode()):08x})"
+        seen[name] += 1
+        names.append(name if seen[name] == 1 else f"{name} (copy {seen[name]})")
+    return tuple(names)
 
 
 def _read_whole(source: Any, _: str) -> Iterable[Any]:

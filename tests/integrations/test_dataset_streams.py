@@ -1,88 +1,149 @@
-"""Hugging Face streams as sources."""
+"""Hugging Face streams, saved datasets and tokenizers as sources."""
 
 from functools import partial
 from itertools import islice
 
 import pytest
-from datasets import Dataset, interleave_datasets, load_dataset
+from datasets import Dataset, concatenate_datasets, interleave_datasets, load_dataset
 from datasets.distributed import split_dataset_by_node
+from transformers import AutoTokenizer, ByT5Tokenizer
 
-from omniloader import Mix, Shards
+from omniloader import Buckets, Mix, Shards, StreamLoader
 from tests.helpers import flat
-from tests.streaming.common import read, resumed, stream, tokens, with_states
 
-ROWS = list(read((0, 110)))
-KEPT = [{"ids": row["ids"][::2]} for row in ROWS if row["kind"]]
+ROWS = [{"id": i, "ids": [i] * (1 + i % 7), "text": f"Row {i}."} for i in range(80)]
 
 
-def halved(row):
-    return {"ids": row["ids"][::2]}
+def stream(source, **options):
+    return StreamLoader(source, Buckets(3), "ids", window=12, **options)
+
+
+def in_order(samples):
+    return sorted(map(str, samples))
+
+
+def doubled(row):
+    return {"ids": row["ids"] * 2}
+
+
+def joined(batch):
+    return {"ids": [flat(batch["ids"])]}
 
 
 @pytest.fixture(params=["files", "memory"])
 def dataset(request, tmp_path, monkeypatch):
     # Else even loading local files sends a request, to count the download.
     monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
-    if request.param == "files":
-        files = [str(tmp_path / f"{i}.parquet") for i in range(5)]
-        for i, file in enumerate(files):
-            Dataset.from_list(ROWS).shard(5, i).to_parquet(file)
-        rows = load_dataset(
-            "parquet", data_files=files, split="train", streaming=True, cache_dir=str(tmp_path)
-        )
-    else:
-        rows = Dataset.from_list(ROWS).to_iterable_dataset(num_shards=5)
-    return rows.map(halved).filter(lambda row: row["kind"] > 0)
+    if request.param == "memory":
+        return Dataset.from_list(ROWS).to_iterable_dataset(num_shards=8)
+    files = [str(tmp_path / f"{i}.parquet") for i in range(8)]
+    for i, file in enumerate(files):
+        Dataset.from_list(ROWS).shard(8, i).to_parquet(file)
+    return load_dataset(
+        "parquet", data_files=files, split="train", streaming=True, cache_dir=str(tmp_path)
+    )
 
 
-def test_it_is_served_once_with_any_processes_and_resumed(dataset):
-    unbroken = list(with_states(stream(dataset, "split")))
-    assert tokens(batch for batch, _ in unbroken) == tokens([KEPT])
-    busy = resumed(stream(dataset, "split", num_workers=3, num_readers=2), unbroken[9][1])
-    assert list(with_states(busy)) == unbroken[10:]
+BY_SHARD = [
+    lambda rows: rows.map(doubled).filter(lambda row: row["id"] % 3),
+    lambda rows: rows.rename_column("id", "n").remove_columns("text").select_columns(["n", "ids"]),
+    lambda rows: rows.with_format("numpy"),
+    lambda rows: concatenate_datasets([rows, rows.map(doubled, features=rows.features)]),
+]
+WHOLE = [
+    lambda rows: rows.filter(lambda _, index: index >= 8, with_indices=True),
+    lambda rows: rows.map(lambda _, index: {"n": index}, with_indices=True),
+    lambda rows: rows.add_column("n", list(range(80))),
+    lambda rows: rows.take(30),
+    lambda rows: rows.skip(30).map(doubled),
+    lambda rows: rows.shuffle(seed=0).take(30),
+    lambda rows: rows.repeat(2),
+    lambda rows: interleave_datasets([rows, rows.skip(9)]),
+    lambda rows: interleave_datasets([rows, rows], [0.3, 0.7], seed=0),
+]
 
 
-@pytest.mark.parametrize("ranks", [2, 7])
-def test_its_shards_are_dealt_to_the_ranks(dataset, ranks):
-    loaders = [stream(dataset, num_replicas=ranks, rank=r, tail="uneven") for r in range(ranks)]
-    assert tokens(flat(loaders)) == tokens([KEPT])
+def test_any_stream_gives_the_plain_loops_samples(dataset):
+    for change in [*BY_SHARD, *WHOLE, lambda rows: rows.shuffle(seed=0)]:
+        changed = change(dataset)
+        loaders = [stream(changed, num_replicas=2, rank=r, tail="uneven") for r in range(2)]
+        assert in_order(flat(flat(loaders))) == in_order(changed)
+        assert len(Shards(changed).shards) == (1 if change in WHOLE else changed.num_shards)
+
+
+def test_a_batched_map_is_read_whole_and_the_warning_offers_a_faster_way(dataset):
+    changed = dataset.select_columns("ids").map(joined, batched=True, batch_size=7)
+    with pytest.warns(UserWarning, match=r"Shards\(range\(8\), functools.partial"):
+        assert in_order(flat(stream(changed))) == in_order(changed)
+    offered = Shards(range(8), partial(dataset.shard, 8))
+    assert offered.digest == Shards(dataset).digest  # so that it loads a state of format 1
+    assert in_order(flat(stream(offered))) == in_order(ROWS)
+
+
+def test_all_shards_of_an_endless_stream_are_read():
+    endless = Dataset.from_list(ROWS).to_iterable_dataset(num_shards=32).repeat(None)
+    assert {row["id"] for row in flat(islice(stream(endless), 60))} == set(range(80))
+
+
+def test_a_shuffle_without_a_seed_is_other_data_in_each_process(dataset):
+    assert Shards(dataset.shuffle(seed=1)).names == Shards(dataset.shuffle(seed=1)).names
+    assert Shards(dataset.shuffle()).names != Shards(dataset.shuffle()).names
+
+
+def test_it_resumes_with_other_processes(dataset):
+    loader = stream(dataset.map(doubled))
+    unbroken, first = list(loader.replace()), list(islice(loader, 9))
+    busy = loader.replace(num_workers=1, num_readers=2)
+    busy.load_state_dict(loader.state_dict())
+    assert first + list(busy) == unbroken
 
 
 def test_one_that_is_split_by_node_is_presharded(dataset):
     options = {"num_replicas": 2, "tail": "uneven", "presharded": True}
     loaders = [stream(split_dataset_by_node(dataset, r, 2), rank=r, **options) for r in range(2)]
-    assert tokens(flat(loaders)) == tokens([KEPT])
+    assert in_order(flat(flat(loaders))) == in_order(ROWS)
     with pytest.raises(ValueError, match="split by node already"):
         loaders[0].replace(presharded=False)
 
 
+def test_it_can_be_mixed_with_an_indexed_dataset(dataset):
+    mix = Mix([dataset, Dataset.from_list([{"id": -1, "ids": [1]}])], [1, 1], by="samples")
+    assert {row["id"] for row in flat(islice(stream(mix), 99))} == set(range(-1, 80))
+
+
+def test_a_saved_dataset_is_read_without_the_cache_files_in_its_folder(tmp_path):
+    Dataset.from_list(ROWS).save_to_disk(tmp_path, num_shards=3)
+    Dataset.load_from_disk(tmp_path).map(doubled)
+    assert list(tmp_path.glob("cache-*.arrow"))
+    rows = [row | {"ids": row["ids"].tolist()} for row in flat(stream(Shards(tmp_path)))]
+    assert in_order(rows) == in_order(ROWS)
+
+
+def tokenized(rows, **options):
+    source = Shards(Dataset.from_list(rows).to_iterable_dataset(), **options)
+    return [sample["input_ids"].tolist() for sample in source.read(0, 0)]
+
+
 @pytest.mark.parametrize(
-    ("change", "message"),
+    ("name", "options", "eos", "added"),
     [
-        (lambda rows: rows.take(30), "take will choose other samples"),
-        (lambda rows: rows.skip(30).map(halved), "skip will choose other samples"),
-        (lambda rows: interleave_datasets([rows, rows.skip(9)]), "interleave_datasets and skip"),
-        (lambda rows: interleave_datasets([rows, rows], [0.5, 0.5], 0), "interleave_datasets"),
-        (lambda rows: rows.shuffle(seed=0), "leave shuffle out"),
+        ("openai-community/gpt2", {}, None, [50256]),
+        ("openai-community/gpt2", {"split_special_tokens": True}, None, [50256]),
+        ("google-t5/t5-small", {}, None, []),  # it adds its end token itself
+        ("sentence-transformers/all-MiniLM-L6-v2", {}, 102, []),  # its file truncates and pads
+        (None, {}, None, []),  # one that is written in Python
     ],
 )
-def test_steps_that_span_shards_are_warned_of(dataset, change, message):
-    changed = change(dataset)
-    with pytest.warns(UserWarning, match=message):
-        stream(changed)
-    assert tokens(stream(Shards([changed], iter))) == tokens([changed])
+def test_a_transformers_tokenizer_gives_its_own_ids_and_one_end_token(name, options, eos, added):
+    tokenizer = AutoTokenizer.from_pretrained(name, **options) if name else ByT5Tokenizer()
+    texts = ["word " * 300, "Ça <|endoftext|> va?"]
+    found = tokenized([{"text": text} for text in texts], tokenize=tokenizer, eos=eos)
+    assert found == [ids + added for ids in tokenizer(texts, verbose=False)["input_ids"]]
 
 
-def test_more_of_its_shards_can_be_open_at_once(dataset):
-    n = dataset.num_shards
-    source = Shards(range(n), partial(dataset.shard, n), interleave=16)
-    assert tokens(stream(source, num_readers=5)) == tokens([KEPT])
-
-
-def test_it_can_be_mixed(dataset):
-    loader = stream(Mix([dataset, [{"ids": [-1]}]], [1, 1]), "packs")
-    assert set(tokens(islice(loader, 150))) == {-1, *tokens([KEPT])}
-
-
-def test_an_indexed_dataset_is_one_shard():
-    assert tokens(stream(Dataset.from_list(ROWS))) == tokens([ROWS])
+def test_chat_messages_go_through_the_template():
+    tokenizer = AutoTokenizer.from_pretrained("google-t5/t5-small")
+    tokenizer.chat_template = "{% for m in messages %}{{ m.role }}: {{ m.content }}{% endfor %}"
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+    expected = tokenizer.apply_chat_template(chat, return_dict=True)["input_ids"]
+    assert tokenized([{"messages": chat}], tokenize=tokenizer, text="messages") == [expected]

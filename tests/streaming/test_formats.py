@@ -1,8 +1,11 @@
-"""Real files, written by their own libraries and read by the functions in `docs/streams.md`."""
+"""Real files, written by their own libraries."""
 
+import bz2
 import gzip
 import io
 import json
+import lzma
+import sys
 from itertools import islice
 
 import numpy as np
@@ -11,93 +14,230 @@ import pyarrow.parquet as pq
 import pytest
 import soundfile
 import webdataset
+import zstandard
+from webdataset.tariterators import group_by_keys, tar_file_expander
 
-from omniloader import Budget, DynamicCollator, Shards, StreamLoader
+from omniloader import Budget, DynamicCollator, Packs, Shards, StreamLoader
+from tests.file_server import Plain, served
 from tests.helpers import flat
-from tests.streaming.common import from_docs, read, resumed, stream, tokens, with_states
 
-ROWS = [list(read(shard)) for shard in enumerate([40, 0, 7, 23])]
-read_json_lines, row_groups, read_row_group, read_tar, seconds, decode = map(
-    from_docs, ["read_json_lines", "row_groups", "read_row_group", "read_tar", "seconds", "decode"]
+ROWS = [
+    {"id": i, "ids": list(range(100 * i, 100 * i + i % 9)), "text": f"é\u2028{i}", "tags": ["a"]}
+    for i in range(40)
+]
+ROWS[7]["ids"] = None
+
+
+def lines(rows, end="\n"):
+    return end.join(json.dumps(row, ensure_ascii=False) for row in rows).encode()
+
+
+def arrow(new, path, rows):
+    table = pa.Table.from_pylist(rows)
+    with new(str(path), table.schema) as writer:
+        writer.write_table(table, 16)
+
+
+def tar(path, rows):
+    with webdataset.TarWriter(str(path)) as writer:
+        for row in rows:
+            writer.write(
+                {"__key__": f"a.b/{row['id']}", "TXT": row["text"], "ids.json": row["ids"]}
+            )
+
+
+def zstd_frames(rows):
+    return zstandard.compress(lines(rows[:9]) + b"\n") + zstandard.compress(lines(rows[9:]))
+
+
+WRITERS = {
+    "a.jsonl": lambda path, rows: path.write_bytes(lines(rows)),
+    "windows.NDJSON": lambda path, rows: path.write_bytes(
+        b"\xef\xbb\xbf" + lines(rows, "\r\n\r\n")
+    ),
+    "a.json.gz": lambda path, rows: path.write_bytes(gzip.compress(lines(rows))),
+    "a.jsonl.zst": lambda path, rows: path.write_bytes(zstd_frames(rows)),
+    "a.jsonl.bz2": lambda path, rows: path.write_bytes(bz2.compress(lines(rows))),
+    "a.jsonl.xz": lambda path, rows: path.write_bytes(lzma.compress(lines(rows))),
+    "array.json": lambda path, rows: path.write_text(json.dumps(rows)),
+    "pretty.json": lambda path, rows: path.write_text(json.dumps(rows, indent=1)),
+    "a.parquet": lambda path, rows: pq.write_table(pa.Table.from_pylist(rows), path, 16),
+    "stream.arrow": lambda path, rows: arrow(pa.ipc.new_stream, path, rows),
+    "file.arrow": lambda path, rows: arrow(pa.ipc.new_file, path, rows),
+    "a.tar": tar,
+    "a.tar.gz": tar,
+}
+
+
+def written(folder, name, rows=ROWS):
+    (folder / name).parent.mkdir(exist_ok=True)
+    WRITERS.get(name, WRITERS["a.jsonl"])(folder / name, rows)
+    return folder / name
+
+
+def samples(source, start=0):
+    """Return the source's samples, with arrays as lists."""
+    found = flat(source.read(shard, start) for shard in source.shards)
+    return [{k: v.tolist() if hasattr(v, "tolist") else v for k, v in s.items()} for s in found]
+
+
+def as_webdataset_reads(path, url):
+    with path.open("rb") as stream:
+        return list(group_by_keys(tar_file_expander([{"url": url, "stream": stream}])))
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_file_reads_as_its_library_reads_it(tmp_path, monkeypatch, name):
+    monkeypatch.setattr("omniloader.data._files._ONE_REQUEST", 0)  # as a large file is read
+    path = written(tmp_path, name)
+    with served(tmp_path) as url:
+        for place in (tmp_path, url):
+            source, file = Shards(place), f"{place}/{name}"
+            expected = as_webdataset_reads(path, file) if ".tar" in name else ROWS
+            assert (source.names, source.sizes) == ((file,), (path.stat().st_size,))
+            for start in (0, 16, 19, 40):
+                assert samples(source, start) == expected[start:]
+
+
+def test_a_server_without_ranges_serves_small_files_and_cached_ones(tmp_path, monkeypatch):
+    rows = [{"noise": np.random.bytes(99_999)}]
+    written(tmp_path, "a.parquet", rows)
+    with served(tmp_path, Plain) as url:
+        assert samples(Shards(f"{url}/*.parquet")) == rows
+        monkeypatch.setattr("omniloader.data._files._ONE_REQUEST", 0)
+        assert samples(Shards(f"simplecache::{url}/*.parquet")) == rows
+        with pytest.raises(ValueError, match="range requests"):
+            samples(Shards(f"{url}/a.parquet"))
+
+
+def test_a_signature_is_not_part_of_a_name(tmp_path):
+    written(tmp_path, "a.parquet")
+    with served(tmp_path) as url:
+        source = Shards(f"{url}/a.parquet?signature=secret")
+        assert (source.names, samples(source)) == ((f"{url}/a.parquet",), ROWS)
+        with pytest.raises(FileNotFoundError, match=r"b\.parquet"):
+            Shards(f"{url}/b.parquet")
+
+
+@pytest.mark.parametrize("kind", [pa.list_, pa.large_list, lambda item: pa.list_(item, 2)])
+def test_lists_of_numbers_are_views(tmp_path, kind):
+    ids = pa.array([[1, 2], [3, 4], [5, 6]], kind(pa.uint16()))
+    pq.write_table(pa.table({"ids": ids, "holes": [[1, None], [2], []]}), tmp_path / "a.parquet")
+    source = Shards(tmp_path)
+    first, second, _ = source.read(source.shards[0], 0)
+    assert (first["ids"].dtype, first["holes"]) == (np.uint16, [1, None])
+    assert first["ids"].base is second["ids"].base is not None
+    assert samples(source, 2) == [{"ids": [5, 6], "holes": []}]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet", "stream.arrow"])
+def test_columns_are_chosen_and_a_missing_one_is_named(tmp_path, name):
+    path = written(tmp_path, name)
+    assert samples(Shards(path, columns=["id"]), 38) == [{"id": 38}, {"id": 39}]
+    for options in ({"columns": ["body"]}, {"tokenize": list, "eos": 0, "text": "body"}):
+        with pytest.raises(RuntimeError, match=rf"{name}.*no (key|column) 'body'.*'tags'"):
+            list(StreamLoader(Shards(path, **options), Budget(9), "input_ids"))
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_truncated_file_is_named(tmp_path, name):
+    path = written(tmp_path, name)
+    whole = path.read_bytes()
+    # A tar file that ends at a member's edge looks whole to tarfile.
+    for size in [2048, 4096, 4100] if name == "a.tar" else [len(whole) // 2 + 7, len(whole) - 30]:
+        path.write_bytes(whole[:size])
+        with pytest.raises(RuntimeError, match=name):
+            list(StreamLoader(Shards(path), Budget(9), lambda sample: 1))
+
+
+def test_files_are_found_in_a_fixed_order(tmp_path):
+    folder = tmp_path / "[1]"
+    paths = [str(written(folder, f"{i:02}.jsonl")) for i in (10, 8, 9)]
+    (folder / "README.md").touch()
+    (folder / ".hidden.jsonl").touch()
+    for source in (folder, tmp_path / "**/*.jsonl", folder / "{08..10}.jsonl", sorted(paths)):
+        assert Shards(source).shards == tuple(sorted(paths))
+    assert Shards([paths[0], tmp_path / "*/0*"]).shards == tuple(paths)
+    assert Shards(tmp_path / "*/*.md", open).names == (str(folder / "README.md"),)
+
+
+@pytest.mark.parametrize(
+    ("files", "source", "message"),
+    [
+        ([], "*.jsonl", r"no file matches .*\*\.jsonl"),
+        ([], "a.jsonl", r"no file is named .*a\.jsonl"),
+        (["0.jsonl"], "{0..1}.jsonl", r"no file is named .*1\.jsonl"),
+        (["a.md"], "", "holds no file that ends in .jsonl"),
+        (["a.csv"], "*", r"a\.csv does not end in .*pass read="),
+        (["a.jsonl", "a.parquet"], "", "both .jsonl and .parquet"),
+        (["a.jsonl", "test/b.jsonl"], "", "other folders, such as .*test"),
+        (["empty.jsonl.gz"], "", r"empty\.jsonl\.gz is cut short"),
+    ],
 )
+def test_files_that_are_missing_or_unclear_are_refused(tmp_path, files, source, message):
+    for file in files:
+        (tmp_path / file).parent.mkdir(exist_ok=True)
+        (tmp_path / file).touch()
+    with pytest.raises((FileNotFoundError, ValueError), match=message):
+        Shards(tmp_path / source)
 
 
-def json_lines(folder, start="", end="\n"):
-    paths = [folder / f"{i}.jsonl.gz" for i in range(len(ROWS))]
-    for path, rows in zip(paths, ROWS, strict=True):
-        path.write_bytes(gzip.compress((start + end.join(map(json.dumps, rows))).encode()))
-    return Shards(paths, read_json_lines)
+def test_every_shard_has_a_lasting_name_of_its_own():
+    shards = [("a", 1), ("a", 2), "a", "a", object(), object(), [0] * 999, [0] * 998]
+    names = Shards(shards, iter).names
+    assert names[:6] == ('["a", 1]', '["a", 2]', "a", "a (copy 2)", '"object"', '"object" (copy 2)')
+    assert names[6] != names[7]
+    assert len(names[6]) < 300
+    assert Shards(shards, iter).sizes is None
 
 
-def json_lines_from_windows(folder):
-    return json_lines(folder, "\ufeff", "\r\n\r\n")
+def test_only_urls_and_arrows_formats_need_another_package(tmp_path, monkeypatch):
+    text, table = written(tmp_path, "a.json.gz"), written(tmp_path, "a.parquet")
+    for module in ("fsspec", "pyarrow", "pyarrow.parquet"):
+        monkeypatch.setitem(sys.modules, module, None)
+    assert samples(Shards(text)) == ROWS
+    with pytest.raises(ImportError, match="pip install pyarrow"):
+        samples(Shards(table))
+    with pytest.raises(ImportError, match="pip install 'fsspec"):
+        Shards("memory://a.jsonl")
 
 
-def parquet(folder):
-    paths = [folder / f"{i}.parquet" for i in range(len(ROWS))]
-    for path, rows in zip(paths, ROWS, strict=True):
-        pq.write_table(pa.Table.from_pylist(rows), path, row_group_size=16)
-    return Shards(row_groups(paths), read_row_group, seek=True)
+def test_reader_processes_read_urls_and_resume(tmp_path):
+    rows = [row for row in ROWS if row["ids"]]
+    for i in range(3):
+        pq.write_table(pa.Table.from_pylist(rows[i::3]), tmp_path / f"{i}.parquet", 4)
+    with served(tmp_path) as url:
+        source = Shards(f"{url}/*.parquet")
+        loader = StreamLoader(source, Packs(6, oversize="split"), "ids", window=8)
+        packs = list(islice(loader, 9))
+        rest = loader.replace(num_readers=2, multiprocessing_context="fork")
+        rest.load_state_dict(loader.state_dict())
+        packs += rest
+    assert sorted(flat(piece["ids"] for piece in flat(packs))) == flat(row["ids"] for row in rows)
 
 
-@pytest.mark.parametrize("write", [json_lines, json_lines_from_windows, parquet])
-def test_text_is_served_once_and_resumed(write, tmp_path):
-    source = write(tmp_path)
-    unbroken = list(with_states(stream(source, "split")))
-    assert tokens(batch for batch, _ in unbroken) == tokens(ROWS)
-    for i in range(0, len(unbroken) - 1, 9):
-        assert (
-            list(with_states(resumed(stream(source, "split"), unbroken[i][1]))) == unbroken[i + 1 :]
-        )
+def test_audio_is_measured_from_its_header_and_decoded_in_load(tmp_path):
+    random = np.random.RandomState(0)
+    clips = {f"c{i}": random.randint(-999, 999, 800 + 500 * i, np.int16) for i in range(12)}
+    with webdataset.TarWriter(str(tmp_path / "a.tar")) as writer:
+        for name, clip in clips.items():
+            soundfile.write(file := io.BytesIO(), clip, 8000, format="FLAC")
+            writer.write({"__key__": name, "flac": file.getvalue()})
 
+    def seconds(sample):
+        return soundfile.info(io.BytesIO(sample["flac"])).duration
 
-@pytest.fixture
-def recordings(tmp_path):
-    """Tar files of FLAC audio, and each clip's samples by its transcript."""
-    clips, random = {}, np.random.RandomState(0)
-    paths = [tmp_path / f"{i}.tar" for i in range(3)]
-    for path in paths:
-        with webdataset.TarWriter(str(path)) as tar:
-            for _ in range(12):
-                name, file = f"clip{len(clips)}", io.BytesIO()
-                clips[name] = random.randint(-999, 999, random.randint(800, 8000), np.int16)
-                soundfile.write(file, clips[name], 8000, format="FLAC")
-                tar.write({"__key__": name, "flac": file.getvalue(), "txt": name})
-    return paths, clips
+    def decode(sample):
+        audio, _ = soundfile.read(io.BytesIO(sample["flac"]), dtype="float32")
+        return {"audio": audio, "name": sample["__key__"]}
 
-
-@pytest.mark.parametrize("processes", [0, 2])
-def test_audio_is_decoded_in_load_and_resumed(recordings, processes):
-    paths, clips = recordings
-    options = {"window": 10, "num_workers": processes, "num_readers": processes}
-    loader = StreamLoader(
-        Shards(paths, read_tar),
-        Budget(2.5),
-        seconds,
-        load=decode,
-        collate_fn=DynamicCollator(),
-        multiprocessing_context="fork",
-        **options,
-    )
-    batches = list(islice(loader, 4))
-    batches += resumed(loader.replace(), loader.state_dict())
-    assert sorted(flat(batch["text"] for batch in batches)) == sorted(clips)
-    for batch in batches:
-        assert batch["audio"].numel() <= 2.5 * 8000
+    source, found = Shards(tmp_path), {}
+    for batch in StreamLoader(
+        source, Budget(2), seconds, load=decode, collate_fn=DynamicCollator()
+    ):
+        assert batch["audio"].numel() <= 2 * 8000
         for name, audio, mask in zip(
-            batch["text"], batch["audio"], batch["audio_mask"], strict=True
+            batch["name"], batch["audio"], batch["audio_mask"], strict=True
         ):
-            assert (audio[mask.bool()] * 2**15).tolist() == clips[name].tolist()
-
-
-def test_a_file_that_was_cut_short_is_named(recordings, tmp_path):
-    for loader in [
-        stream(json_lines(tmp_path)),
-        StreamLoader(Shards(recordings[0], read_tar), Budget(2.5), seconds),
-    ]:
-        path = loader.arguments["source"].shards[0]
-        path.write_bytes(path.read_bytes()[: path.stat().st_size // 2 + 100])
-        with pytest.raises(
-            RuntimeError, match=rf"read failed at position \d+ of shard .*{path.name}"
-        ):
-            list(loader)
+            found[name] = (audio[mask.bool()] * 2**15).tolist()
+    assert found == {name: clip.tolist() for name, clip in clips.items()}

@@ -1,0 +1,69 @@
+import pickle
+
+import pytest
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from omniloader import Shards
+
+ROWS = [{"text": "a " * 300, "id": 0}, {"text": "b end", "id": 1}, {"text": "", "id": 2}]
+
+
+def codes(texts):
+    return [list(text.encode()) for text in texts]
+
+
+def tokenized(rows, start=0, **options):
+    source = pickle.loads(pickle.dumps(Shards([rows], iter, **options)))
+    return [each | {"input_ids": each["input_ids"].tolist()} for each in source.read(rows, start)]
+
+
+def test_a_tokenizer_that_truncates_and_pads_does_neither_and_is_left_as_it_was():
+    tokenizer = Tokenizer(models.WordLevel({"end": 0, "a": 1, "b": 2}))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.enable_truncation(128)
+    tokenizer.enable_padding(length=128, pad_id=7)
+    expected = [[1] * 300 + [0], [2, 0], [0]]
+    assert tokenized(ROWS, tokenize=tokenizer, eos=0) == [{"input_ids": ids} for ids in expected]
+    assert len(tokenizer.encode("a").ids) == len(tokenizer.encode(ROWS[0]["text"]).ids) == 128
+
+
+@pytest.mark.parametrize(
+    ("row", "options", "expected"),
+    [
+        ("a", {}, {}),
+        ({"txt": b"a"}, {"text": "txt"}, {}),
+        ({"x": "A"}, {"text": "x", "eos": 97}, {"input_ids": [65, 97]}),
+        (("a", 5), {"text": 0}, {}),
+        ({"text": "a", "id": 5, "url": "u"}, {"columns": ["id"]}, {"id": 5}),
+    ],
+)
+def test_the_text_is_found_and_only_chosen_columns_stay(row, options, expected):
+    options = {"tokenize": codes, "eos": False} | options
+    assert tokenized([row], **options) == [{"input_ids": [97]} | expected]
+
+
+def test_many_texts_are_tokenized_at_once_and_none_that_a_resume_passes_over():
+    calls, texts = [], list(map(str, range(5000)))
+    source = Shards([texts], iter, tokenize=lambda some: calls.append(some) or codes(some), eos=0)
+    assert len(list(source.read(texts, 1000))) == 4000
+    assert [text for call in calls for text in call] == texts[1000:]
+    assert len(calls) < 12
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "message"),
+    [
+        (ROWS, {"tokenize": codes}, "pass its id as eos="),
+        (ROWS, {"tokenize": codes, "eos": True}, "eos must be an integer"),
+        (ROWS, {"tokenize": "gpt2"}, "must be a tokenizer"),
+        (ROWS, {"text": "text"}, "no effect without tokenize"),
+        (ROWS, {"columns": "id"}, "a list of keys"),
+        (ROWS, {"tokenize": set, "eos": 0, "text": "id"}, "sample 0: 0 is neither text nor"),
+        (["a", "a"], {"tokenize": set, "eos": 0}, "a list of ids for each of its 2 texts"),
+        ([*ROWS, {"text": None}], {"tokenize": codes, "eos": 0}, "sample 3: None is neither"),
+        ([{"text": [{"role": "user"}]}], {"tokenize": codes, "eos": 0}, "no chat template"),
+    ],
+)
+def test_mistakes_are_named(rows, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        tokenized(rows, **options)
