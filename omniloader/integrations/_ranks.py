@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from omniloader._run.ranks import gather_from_ranks
+from omniloader._run.ranks import World, gather_from_ranks
 
 
 class Ranks(NamedTuple):
@@ -41,6 +41,10 @@ class Ranks(NamedTuple):
                 f"{self.num_replicas} data-parallel ranks, so processes that share a model would "
                 f"get different batches; pass num_replicas={self.num_replicas} and rank={self.rank}"
             )
+
+    def world(self) -> World:
+        """Return these ranks as a loader takes them. Every process must call it."""
+        return World(self.num_replicas, self.rank, self.group())
 
     def group(self) -> "dist.ProcessGroup | None":
         """Return a group with one process of each rank, unless the default group will do.
