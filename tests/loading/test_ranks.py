@@ -1,0 +1,90 @@
+"""What only several ranks can get wrong."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.nn.parallel import DistributedDataParallel
+
+from omniloader import Budget, Loader
+from tests.helpers import flat
+from tests.loading.common import ids, rows
+from tests.ranks import on_ranks
+
+
+def disagreements():
+    rank = dist.get_rank()
+    for options, epoch, name in [
+        ({"data": rows(60 + rank)}, 0, "lengths"),
+        ({"seed": rank}, 0, "seed"),
+        ({"policy": Budget(48 + rank)}, 0, "max_tokens"),
+        ({"sampler": [*range(rank, 60), *range(rank)]}, 0, "order of the samples"),
+        ({}, rank, "epoch"),
+        ({"num_replicas": 2, "rank": 0}, 0, "no process"),
+    ]:
+        loader = Loader(**{"data": rows(60), "policy": Budget(48), "collate_fn": ids} | options)
+        loader.set_epoch(epoch)
+        batches = iter(loader)
+        next(batches)
+        with pytest.raises(ValueError, match=name):
+            next(batches)
+
+
+def one_rank_looks_and_then_all_loop():
+    loader = Loader(rows(60), Budget(48), collate_fn=ids)
+    if dist.get_rank() == 0:
+        next(iter(loader))
+    return list(loader)
+
+
+def an_unreadable_batch():
+    """The sample of 30 is a batch of its own, so a rank has nothing for one step."""
+    data, lengths = [None, *({"x": torch.full((10,), i / 9)} for i in range(21))], [30, *[10] * 21]
+    model = DistributedDataParallel(torch.nn.Linear(10, 1))
+    optimizer, steps, repeated = torch.optim.SGD(model.parameters(), 0.01), [], []
+    with pytest.warns(UserWarning, match="is None"):  # noqa: PT031
+        for done in range(4):  # so that in some run it is the first batch, or the only one
+            for seed in range(4):
+                loader = Loader(data, Budget(30), lengths, seed=seed)
+                loader.skip(done)
+                steps.append(0)
+                for batch in loader:
+                    model(batch.pop("x")).square().mean().backward()
+                    optimizer.step()
+                    optimizer.zero_grad()
+                    steps[-1] += 1
+                repeated.append(loader.counts[0]["repeated"])
+    return steps, model.module.weight.tolist(), repeated[:4]
+
+
+def a_sharded_checkpoint(folder):
+    loader, fresh = (Loader(rows(60), Budget(48), collate_fn=ids) for _ in range(2))
+    batches = iter(loader)
+    next(batches), next(batches)
+    dcp.save({"loader": loader}, checkpoint_id=folder)
+    dcp.load({"loader": fresh}, checkpoint_id=folder)
+    assert list(fresh) == list(batches) != []
+
+
+def one_rank_loops_alone():
+    if dist.get_rank() == 0:
+        loader = Loader(rows(60), Budget(48), collate_fn=ids, timeout=0.3)
+        with pytest.raises(TimeoutError, match="num_replicas=1"):
+            list(loader)
+
+
+def everything(folder):
+    disagreements()
+    a_sharded_checkpoint(folder)
+    results = one_rank_looks_and_then_all_loop(), an_unreadable_batch()
+    one_rank_loops_alone()
+    return results
+
+
+def test_two_ranks(tmp_path):
+    served, unreadable = zip(*on_ranks(2, everything, tmp_path), strict=True)
+    assert sorted(flat(flat(served))) == list(range(60))
+    steps, weights, repeated = zip(*unreadable, strict=True)
+    assert steps[0] == steps[1] == [4] * 4 + [3] * 4 + [2] * 4 + [1] * 4
+    assert weights[0] == weights[1]
+    assert [a + b for a, b in zip(*repeated, strict=True)] == [1] * 4
