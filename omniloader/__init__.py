@@ -1,5 +1,6 @@
 """Batching for variable-length data in PyTorch."""
 
+from omniloader.attention import packed_attention
 from omniloader.collate import (
     Concat,
     DynamicCollator,
@@ -114,6 +115,7 @@ __all__ = [
     "covered_canonical_groups",
     "epoch_seed",
     "make_loader",
+    "packed_attention",
     "pad_collate",
     "padding_report",
     "read_lengths",

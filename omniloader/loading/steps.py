@@ -15,6 +15,7 @@ from omniloader._run.loop import FeedLoader, Loop
 from omniloader._run.ranks import World, gather_from_ranks
 from omniloader._run.workers import Loaded
 from omniloader._tensors import IGNORE_INDEX
+from omniloader.attention import check_model
 
 MeanOver: TypeAlias = str | Callable[[Any], Any]
 
@@ -66,6 +67,8 @@ def steps_of(loader: FeedLoader, mean_over: MeanOver, model: Any) -> Generator[S
             f"steps counts the targets of all {size} ranks, but the process group {has}; call "
             "torch.distributed.init_process_group(), or pass the data-parallel ranks as group="
         )
+    if model is not None and loader.collate_fn:
+        check_model(model, loader.collate_fn)
     inner = getattr(model, "_orig_mod", model)  # under torch.compile
     unsynced = inner.no_sync if isinstance(inner, DistributedDataParallel) else nullcontext
     return loader.serve(_Weigher(mean_over, unsynced), whole_steps=True)

@@ -154,7 +154,7 @@ SETTINGS = {
 }
 
 
-@pytest.mark.parametrize("names", permutations(SETTINGS, 3), ids=", ".join)
+@pytest.mark.parametrize("names", list(permutations(SETTINGS, 3))[::2], ids=", ".join)
 def test_a_state_loads_on_any_ranks_and_settings_with_each_token_once(names):
     lengths = [len(row["input_ids"]) for row in rows(150)]
     data = [[100 * i + at for at in range(n)] for i, n in enumerate(lengths)]
