@@ -1,22 +1,29 @@
-"""Sharing samples that are already in hand among ranks, at equal cost."""
+"""Cutting one step's samples into micro-batches, so that the slowest rank is done soon."""
 
-import heapq
 import warnings
 from collections.abc import Iterator
-from itertools import chain
+from itertools import pairwise
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from omniloader._checks import Array, as_lengths, whole_number
-from omniloader._core.plan import Plan, run_numbers
+from omniloader._core.evening import even_out, longest_first
+from omniloader._core.plan import Plan, chained, run_numbers
 from omniloader._core.planner import Planner
-from omniloader._core.policies import Budget, Policy, check_indexed, has_own_cut
+from omniloader._core.policies import Policy, check_indexed, has_own_cut
+from omniloader._core.runs import cut_runs
 from omniloader._core.sorting import runs_of
 
-_MOST_TRADES = 32
-_EVEN_ENOUGH = 1.002
-_WORTH_A_BATCH = 1.01  # to get this even, a budget may give each rank one more micro-batch
+Dealt: TypeAlias = tuple[Plan, Array]  # micro-batches, and the rank of each
+
+# What a micro-batch costs besides its samples, as a share of a full one. It is a share because
+# lengths have no fixed unit, and a user's limit says how much the hardware takes at once.
+# `benchmarks/step_waste.py` times training: 1/16 and 1/8 are equally fast on a CPU, and 1/4 is
+# slower. A GPU's fixed cost is higher, so this is the larger of the two.
+OVERHEAD = 1 / 8
+_ALL = 2**31
 
 
 def balance(lengths: ArrayLike, num_replicas: int, policy: Policy) -> list[list[list[int]]]:
@@ -36,7 +43,7 @@ def balance(lengths: ArrayLike, num_replicas: int, policy: Policy) -> list[list[
     Examples:
         >>> from omniloader import Packs
         >>> balance([7, 5, 4, 3, 3, 2], 2, Packs(8))
-        [[[3, 5], [0]], [[1, 4], [2]]]
+        [[[0], [3, 5]], [[1], [2, 4]]]
     """
     count = whole_number("num_replicas", num_replicas)
     planner = Planner(as_lengths(lengths), check_indexed(policy), shuffle=False)
@@ -45,23 +52,13 @@ def balance(lengths: ArrayLike, num_replicas: int, policy: Policy) -> list[list[
     samples = np.flatnonzero(~planner.skipped(np.arange(len(planner.lengths))))
     if skipped := len(planner.lengths) - len(samples):
         warnings.warn(f"skipping {skipped} samples that do not fit {planner.limits}", stacklevel=2)
-    if not len(samples):
-        return [[] for _ in range(count)]
-    best, least = None, np.inf
-    # A budget pads least when all samples are cut at once, so it does not try them one by one.
-    ways = [_by_batch] if _is_budget(planner) else [_by_sample, _by_batch]
-    for shares in chain.from_iterable(way(planner, samples, count) for way in ways):
-        totals = [_total(planner, share) for share in shares]
-        if max(totals) < least:
-            best, least = shares, max(totals)
-        if max(totals) <= _EVEN_ENOUGH * np.mean(totals):
-            break
-    if best is None:
+    shares = cut_step(planner, samples, count)
+    if not all(len(batch) for share in shares for batch in share):
         raise ValueError(
             f"{len(samples)} samples are too few to give {count} ranks equally many micro-batches "
             f"of {policy!r}"
         )
-    return [list(share.batches()) for share in best]
+    return [[batch.tolist() for batch in share] for share in shares]
 
 
 def cut_step(planner: Planner, indices: Array, num_replicas: int) -> list[list[Array]]:
@@ -70,122 +67,102 @@ def cut_step(planner: Planner, indices: Array, num_replicas: int) -> list[list[A
     Every rank gets equally many. One that no sample is left for is empty. The caller has checked
     the samples with `planner.skipped`, and left out those to skip.
     """
+    shares: list[list[Array]] = [[] for _ in range(num_replicas)]
     if not len(indices):
-        return [[] for _ in range(num_replicas)]
-    plan = planner.cut_whole(indices)
-    each = -(-len(plan) // num_replicas)
-    plan = planner.split(plan, min(each * num_replicas, planner.leads(plan).sum()) - len(plan))
-    rank_of = _longest_first(planner.costs(plan), num_replicas, each)
-    batches = np.split(plan.indices, plan.offsets[1:-1])
-    shares = [[batches[b] for b in np.flatnonzero(rank_of == r)] for r in range(num_replicas)]
-    return [share + [indices[:0]] * (each - len(share)) for share in shares]
+        return shares
+    is_plain = not (planner.rules or planner.cut or has_own_cut(planner.policy))
+    quick = _quick_packs if planner.limits.pricing.packed else _quick_padded
+    dealt = quick(planner, indices, num_replicas) if is_plain else None
+    plan, rank_of = dealt or _by_any_policy(planner, indices, num_replicas)
+    for rank, (start, stop) in zip(rank_of.tolist(), pairwise(plan.offsets.tolist()), strict=True):
+        shares[rank].append(plan.indices[start:stop])
+    most = max(map(len, shares))
+    return [share + [indices[:0]] * (most - len(share)) for share in shares]
 
 
-def _by_sample(planner: Planner, samples: Array, count: int) -> Iterator[list[Plan]]:
-    """Share out the samples and cut each rank's. Yield that, and again after each trade."""
-    costs = planner.limits.pricing.of_samples(planner.room(samples))
-    size = planner.full_size
-    seats = -(-len(samples) // (count * size)) * size if size else len(samples)
-    rank_of = _longest_first(costs, count, seats)
-
-    def cut(rank: int) -> Plan:
-        return planner.plan(samples[rank_of == rank], 0)
-
-    shares = [cut(rank) for rank in range(count)]
-    for _ in range(_MOST_TRADES):
-        most = max(map(len, shares))
-        if any(len(share.indices) < most for share in shares):
-            break
-        even = [
-            planner.split(each, most - len(each)) if len(each) < most else each for each in shares
-        ]
-        yield even
-        totals = np.array([_total(planner, share) for share in even])
-        traders = _trade(costs, rank_of, totals)
-        if not traders:
-            break
-        for rank in traders:
-            shares[rank] = cut(rank)
-
-
-def _by_batch(planner: Planner, samples: Array, count: int) -> Iterator[list[Plan]]:
-    """Cut all samples and share out the batches, in as few for each rank as gets them even."""
-    whole = planner.plan(samples, 0)
-    fewest = len(whole) + -len(whole) % count
-    for wanted in (fewest, fewest + count) if _is_budget(planner) else (fewest,):
-        if wanted > len(samples):
-            return
-        plan = planner.split(whole, wanted - len(whole))
-        rank_of = _longest_first(planner.costs(plan), count, wanted // count)
-        for _ in range(_MOST_TRADES * count):
-            costs = planner.costs(plan)
-            if _trade(costs, rank_of, np.bincount(rank_of, costs)):
-                continue
-            if not (_is_budget(planner) and (moved := _move(planner, plan, rank_of))):
-                break
-            plan = moved
-        totals = np.bincount(rank_of, planner.costs(plan))
-        is_even = totals.max() <= _WORTH_A_BATCH * totals.mean()
-        if is_even or wanted == fewest:
-            yield [plan.serving(np.flatnonzero(rank_of == rank)).joined() for rank in range(count)]
-        if is_even:
-            return
-
-
-def _is_budget(planner: Planner) -> bool:
-    policy = planner.policy
-    return isinstance(policy, Budget) and not has_own_cut(policy) and planner.lengths.ndim == 1
-
-
-def _move(planner: Planner, plan: Plan, rank_of: Array) -> Plan | None:
-    """Return `plan` after the slowest rank has given one sample to another's batch, if it helps."""
-    room, batch_of, sizes = planner.room(plan.indices), run_numbers(plan.offsets), plan.sizes
-    prices, capacity = (
-        planner.limits.pricing.of_samples(room),
-        planner.limits.capacities(room, len(room)),
-    )
-    widths = np.maximum.reduceat(prices, plan.offsets[:-1])
-    totals = np.bincount(rank_of, sizes * widths)
-    slow = totals.argmax()
-    given = np.flatnonzero(((rank_of == slow) & (sizes > 1))[batch_of])[:, None]
-    seats = np.minimum(np.minimum.reduceat(capacity, plan.offsets[:-1]), capacity[given])
-    # For each sample that could go and each batch: what the giver or the taker costs afterwards.
-    added = (sizes + 1) * np.maximum(widths, prices[given]) - sizes * widths
-    slower = np.maximum(totals[rank_of] + added, totals[slow] - widths[batch_of[given]])
-    slower[sizes >= seats] = np.inf
-    if slower.min(initial=np.inf) >= totals[slow] or totals[slow] <= _EVEN_ENOUGH * totals.mean():
+def _quick_padded(planner: Planner, indices: Array, ranks: int) -> Dealt | None:
+    """Cut the sorted samples into runs. Several fields have no one order to sort by."""
+    room = planner.room(indices)
+    if room.ndim > 1:
         return None
-    sample, batch = np.unravel_index(slower.argmin(), slower.shape)
-    batch_of[given[sample]] = batch
-    order, offsets = runs_of(batch_of)
-    return Plan(plan.indices[order], offsets, plan.order)
+    order = np.argsort(-room, kind="stable")
+    room = room[order]
+    prices = planner.limits.pricing.of_samples(room).astype(float)
+    capacity = planner.limits.capacities(room, _ALL)
+    offsets, rank_of = cut_runs(prices, capacity, ranks, OVERHEAD * (prices * capacity).max())
+    return Plan(indices[order], offsets, np.arange(len(rank_of))), rank_of
 
 
-def _total(planner: Planner, share: Plan) -> float:
-    return float(planner.costs(share).sum())
+def _quick_packs(planner: Planner, indices: Array, ranks: int) -> Dealt | None:
+    """Share out the samples, and spread each rank's over the fewest packs, if they fit so."""
+    room = planner.room(indices)
+    loads, limits = planner.limits.loads(room)
+    shares = np.minimum(loads / limits, 1)
+    members, bounds = runs_of(even_out(planner.limits.pricing.of_samples(room), ranks))
+    each = max(1, int(np.ceil(np.add.reduceat(shares[members], bounds[:-1]).max() - 1e-9)))
+    pack_of, shares = np.empty(len(indices), np.int64), shares.max(axis=1)
+    for rank, (start, stop) in enumerate(pairwise(bounds.tolist())):
+        own = members[start:stop]
+        packs = longest_first(shares[own], each)
+        if np.bincount(packs, shares[own]).max() > 1:
+            packs = even_out(shares[own], each)
+        pack_of[own] = rank * each + packs
+    order, offsets = runs_of(pack_of)
+    overfull = (np.add.reduceat(loads[order], offsets[:-1]) > limits).any(axis=1)
+    if len(overfull) < ranks * each or (overfull & (np.diff(offsets) > 1)).any():
+        return None
+    packs = np.arange(ranks * each)
+    return Plan(indices[order], offsets, packs), packs // each
 
 
-def _longest_first(costs: Array, count: int, seats: int) -> Array:
-    """Give each item, the costliest first, to the least loaded rank that has a seat left."""
-    rank_of, loads = np.empty(len(costs), np.int64), [(0.0, 0, rank) for rank in range(count)]
-    for item in np.argsort(-costs, kind="stable").tolist():
-        load, taken, rank = heapq.heappop(loads)
-        rank_of[item] = rank
-        if taken + 1 < seats:
-            heapq.heappush(loads, (load + costs.item(item), taken + 1, rank))
-    return rank_of
+def _by_any_policy(planner: Planner, indices: Array, ranks: int) -> Dealt:
+    """Cut by the policy under the rules, and then only split, which can break no limit or rule."""
+    whole = planner.cut_whole(indices)
+    costs, room = planner.costs(whole), planner.room(whole.indices)
+    overhead = OVERHEAD * (costs / planner.limits.fullness(room, whole.offsets).clip(1e-9)).max()
+
+    def time(dealt: Dealt) -> tuple[bool, float]:
+        plan, rank_of = dealt
+        slowest = np.bincount(rank_of, planner.costs(plan)).max()
+        return len(plan) % ranks > 0, slowest + overhead * -(-len(plan) // ranks)
+
+    options = _batches_shared(planner, whole, ranks)
+    best = next(options)
+    for option in options:
+        if time(option) >= time(best):
+            break
+        best = option
+    other = _samples_shared(planner, indices, ranks) if ranks > 1 else None
+    return min(best, other, key=time) if other else best
 
 
-def _trade(costs: Array, rank_of: Array, totals: Array) -> tuple[int, ...]:
-    """Swap the two items that best even out the slowest and the quickest rank. Return those."""
-    slow, quick = int(totals.argmax()), int(totals.argmin())
-    gap = totals[slow] - totals[quick]
-    given, taken = np.flatnonzero(rank_of == slow), np.flatnonzero(rank_of == quick)
-    taken = taken[np.argsort(costs[taken], kind="stable")]
-    partners = taken[np.searchsorted(costs[taken], costs[given] - gap / 2).clip(max=len(taken) - 1)]
-    misses = np.abs(costs[given] - costs[partners] - gap / 2)
-    best = misses.argmin()
-    if misses[best] >= gap / 2 * (1 - 1e-9):
-        return ()
-    rank_of[given[best]], rank_of[partners[best]] = quick, slow
-    return slow, quick
+def _batches_shared(planner: Planner, whole: Plan, ranks: int) -> Iterator[Dealt]:
+    """Share out the batches: first as few as can be, then one more for each rank, and so on."""
+    units = run_numbers(np.append(np.flatnonzero(planner.leads(whole)), len(whole.indices)))
+    if (planner.rules.together or planner.rules.apart) and not planner.limits.pricing.packed:
+        # Rules leave a batch unsorted, and then splitting it would save no padding.
+        longest = np.zeros(units[-1] + 1)
+        np.maximum.at(
+            longest, units, planner.limits.pricing.of_samples(planner.room(whole.indices))
+        )
+        order = np.lexsort((longest[units], run_numbers(whole.offsets)))
+        whole = Plan(whole.indices[order], whole.offsets, whole.order)
+    fewest, most = len(whole) + -len(whole) % ranks, int(units[-1]) + 1
+    for count in range(fewest, max(fewest, most) + 1, ranks):
+        whole = planner.split(whole, min(count, most) - len(whole))
+        yield whole, even_out(planner.costs(whole), ranks, count // ranks)
+
+
+def _samples_shared(planner: Planner, indices: Array, ranks: int) -> Dealt | None:
+    """Share out the samples, and cut each rank's, unless a rank would have too few to fill up."""
+    units = np.arange(len(indices))
+    if planner.rules.together:
+        units = np.unique(planner.rules.together.at(indices), return_inverse=True)[1]
+    prices = planner.limits.pricing.of_samples(planner.room(indices))
+    rank_of = even_out(np.bincount(units, prices), ranks)
+    shares = [planner.cut_whole(indices[rank_of[units] == rank]) for rank in range(ranks)]
+    each = max(map(len, shares))
+    if np.bincount(rank_of, minlength=ranks).min() < each:
+        return None
+    plan = chained([planner.split(share, each - len(share)) for share in shares])
+    return plan, np.repeat(np.arange(ranks), each)

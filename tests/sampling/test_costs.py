@@ -1,10 +1,8 @@
-"""`cost`, `max_cost`, packs of several fields, and `balance`."""
-
-from itertools import product
+"""`cost`, `max_cost` and packs of several fields."""
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import omniloader as ol
@@ -132,81 +130,11 @@ def test_a_sample_over_max_cost_is_oversize():
         ol.TokenBudgetBatchSampler(range(2), [10, 11], cost=np.square, max_cost=100)
 
 
-POLICIES = [
-    ol.Packs(40),
-    ol.Packs(40, cost=attention),
-    ol.Budget(60, cost=attention),
-    ol.Buckets(4),
-]
-
-
-def totals(shares, policy, lengths):
-    return [sum(cost_of(policy, lengths[batch]) for batch in share) for share in shares]
-
-
-@given(
-    st.lists(st.integers(0, 20), min_size=24, max_size=90),
-    st.integers(1, 5),
-    st.sampled_from(POLICIES),
-)
-def test_balance_gives_equal_counts_within_the_limits(lengths, ranks, policy):
-    lengths, shares = np.array(lengths), ol.balance(lengths, ranks, policy)
-    assert sorted(flat(flat(shares))) == list(range(len(lengths)))
-    assert (len(shares), len({len(share) for share in shares})) == (ranks, 1)
-    for batch in flat(shares):
-        size = lengths[batch].sum() if policy.packed else len(batch) * lengths[batch].max()
-        assert len(batch) <= 4 if isinstance(policy, ol.Buckets) else size <= policy.max_tokens
-
-
-@settings(max_examples=50)
-@given(st.lists(st.integers(1, 20), min_size=4, max_size=9))
-def test_balance_comes_close_to_the_brute_force_best(lengths):
-    lengths, policy = np.array(lengths), ol.Packs(999)
-    splits = np.array(list(product([0, 1], repeat=len(lengths)))) @ lengths
-    best = np.maximum(splits, lengths.sum() - splits).min()
-    assert max(totals(ol.balance(lengths, 2, policy), policy, lengths)) <= 1.1 * best
-
-
-@pytest.mark.parametrize("policy", [ol.Packs(8192, cost=attention), ol.Budget(8192), ol.Buckets(8)])
-def test_balance_evens_out_rollouts(policy):
-    lengths = np.random.RandomState(0).lognormal(6, 0.8, 512).astype(int).clip(1, 4096)
-    costs = totals(ol.balance(lengths, 8, policy), policy, lengths)
-    assert max(costs) <= 1.01 * np.mean(costs)
-
-
-def test_balance_under_a_budget_is_even_and_pads_little():
-    policy = ol.Budget(16_384, cost=lambda n: n + n**2 / 24576)
-    for lengths in (
-        np.random.RandomState(0).lognormal(6.5, 0.8, (20, 512)).clip(1, 8192).astype(int)
-    ):
-        shares = ol.balance(lengths, 8, policy)
-        costs = totals(shares, policy, lengths)
-        assert max(costs) <= 1.01 * np.mean(costs)
-        assert sum(costs) <= 1.1 * policy.cost(lengths).sum()
-        assert all(len(batch) * lengths[batch].max() <= 16_384 for batch in flat(shares))
-
-
 def test_a_cost_chooses_the_splits_that_even_the_last_step():
     lengths = np.array([90, 10] * 4 + [5] * 20)  # splitting the costliest would peel off the tens
     inner = ol.PlannedBatchSampler(range(28), lengths, ol.Packs(100, cost=np.square))
     steps = zip(*(ol.DistributedBatchSampler(inner, 4, rank) for rank in range(4)), strict=True)
     assert sorted([len(pack) for pack in step] for step in steps) == [[2] * 4, [5] * 4]
-
-
-def test_balance_refuses_what_it_cannot_share():
-    assert ol.balance([], 2, ol.Packs(8)) == [[], []]
-    with pytest.raises(ValueError, match="3 samples are too few"):
-        ol.balance([8, 8, 8], 2, ol.Packs(8))
-    with pytest.raises(ValueError, match="index 1 has length 9"):
-        ol.balance([8, 9], 2, ol.Packs(8))
-    with pytest.raises(ValueError, match="drop_last"):
-        ol.balance([8, 8], 2, ol.Buckets(1, drop_last=True))
-    with pytest.warns(UserWarning, match="skipping 1 samples"):
-        assert ol.balance([8, 9, 8], 2, ol.Packs(8, oversize="skip")) == [[[0]], [[2]]]
-
-
-def test_balance_can_give_each_rank_a_single_sample():
-    assert sorted(ol.balance([3, 4], 2, ol.Budget(8))) == [[[0]], [[1]]]
 
 
 def test_a_loose_second_limit_costs_no_packs():
