@@ -20,9 +20,10 @@ _CONTEXT.set_forkserver_preload(["omniloader", "pytest", "torch._dynamo", "torch
 
 def on_ranks(size, function, *args, seconds=300):
     """Return each rank's `function(*args)`. The function must be at the top level of a module."""
+    call = pickle.dumps((function, args))  # torch's own pickler would share tensors among ranks
     with tempfile.TemporaryDirectory() as folder:
         ranks = [
-            _CONTEXT.Process(target=_rank, args=(Path(folder), size, rank, function, args))
+            _CONTEXT.Process(target=_rank, args=(Path(folder), size, rank, call))
             for rank in range(size)
         ]
         for each in ranks:
@@ -41,8 +42,9 @@ def on_ranks(size, function, *args, seconds=300):
         return [pickle.loads(Path(folder, f"{rank}.result").read_bytes()) for rank in range(size)]
 
 
-def _rank(folder, size, rank, function, args):
+def _rank(folder, size, rank, call):
     try:
+        function, args = pickle.loads(call)
         if sys.platform == "linux":
             os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         multiprocessing.set_start_method("fork", force=True)

@@ -197,7 +197,14 @@ def check_order(state: State, digest: str) -> None:
 
 
 def _unserved(items: Items, state: State) -> Array:
-    plans, planner = Plans(items.source, whole=True), replace(items.planner, grid=Grid())
+    """Return the items that `state` had not served. The present settings make no difference."""
+    policy: Any = items.planner.policy
+    if items.planner.drops_last:
+        policy = replace(policy, drop_last=False)
+    elif items.planner.limits.bound_lengths:
+        policy = replace(policy, oversize="alone")
+    plans = Plans(items.source, whole=True)
+    planner = replace(items.planner, policy=policy, grid=Grid())
     if _is_drawn(state):
         drawn = plans.draw(IndexedPlace(state.epoch, state.torch_seed), planner)
         order, read = step_order(planner, drawn.order), state.plan["read"]
@@ -205,7 +212,7 @@ def _unserved(items: Items, state: State) -> Array:
         return order[read:]
     at = plans.restore(state, planner, Share(), replan=True, fixed_grid=False)
     batches = Pass(at, plans.remaining(at, planner), Share()).serve()
-    return np.fromiter(chain.from_iterable(batches), np.int64)
+    return np.sort(np.fromiter(chain.from_iterable(batches), np.int64))
 
 
 class ReadySteps:

@@ -9,7 +9,7 @@ from torch.utils.data import IterableDataset
 
 from omniloader._arrow import column_keys, column_lengths
 from omniloader._run.workers import Workers
-from omniloader._samples import default_key, look_up, plain_key
+from omniloader._samples import default_key, look_up, plain_key, read_samples, seeded
 from omniloader.data.lengths import as_array, measure, read_each
 
 
@@ -31,9 +31,9 @@ def measure_all(
     """Return the lengths and each rule's keys, whether given as a key, a function or an array."""
     key = length
     if length is None:
-        samples = (dataset[index] for index in range(len(dataset)))
-        first = next((sample for sample in samples if sample is not None), [])
-        key = default_key(first)
+        samples = (each for at in range(len(dataset)) for each in read_samples(dataset, [at]))
+        with seeded(0):
+            key = default_key(next((sample for sample in samples if sample is not None), []))
         # Our own datasets know their lengths. Another's attribute may be in any unit.
         is_ours = type(dataset).__module__.startswith("omniloader.")
         length = getattr(dataset, "lengths", key) if is_ours else key

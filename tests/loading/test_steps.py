@@ -77,12 +77,17 @@ def plain_weights(mean):
     return [each.detach() for each in model.parameters()]
 
 
+def counted_all_reduce(reductions, bucket):
+    reductions.append(bucket.index())
+    return allreduce_hook(None, bucket)
+
+
 def train(mean, policy, wrap=DistributedDataParallel, saved=None, stop=None, **options):
     warnings.filterwarnings("ignore", "the sample at index")
     model = wrap(inner := new_model())
     optimizer, reductions = torch.optim.SGD(model.parameters(), 0.3, momentum=0.9), []
     if wrap is DistributedDataParallel:
-        model.register_comm_hook(None, lambda _, b: reductions.append(1) or allreduce_hook(None, b))
+        model.register_comm_hook(reductions, counted_all_reduce)
     causal = mean == "next_tokens"
     loader = Loader(dataset(), policy, step_size=STEP, pad_id=0, causal=causal, **options)
     parts = {"model": inner, "optimizer": optimizer, "loader": loader}
