@@ -1,7 +1,5 @@
 """Pad the samples' own masks, and compute lengths and positions from a mask."""
 
-import warnings
-from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +7,7 @@ import torch
 from torch import Tensor
 
 from omniloader._checks import Array
-from omniloader._tensors import LABEL_KEYS, has_axis, to_tensor
+from omniloader._tensors import has_axis, to_tensor
 from omniloader.collate._blocks import Blocks
 from omniloader.collate._rows import Rows
 
@@ -89,20 +87,6 @@ def positions_by_token(
         return rows, False
     axes = shapes[0][0][0]
     return [torch.atleast_2d(row).flatten(0, -2).expand(axes, -1).T for row in rows], True
-
-
-def warn_if_misaligned(padded: dict[Any, Masked], ruled: Collection[Any]) -> None:
-    """Warn if labels without a rule were padded on the opposite side from their tokens."""
-    tokens = padded["input_ids"]
-    for key in padded.keys() & {*LABEL_KEYS, "completion_mask"} - set(ruled):
-        own, sizes = padded[key].own, padded[key].sizes
-        is_per_token = np.array_equal(sizes, tokens.sizes) and own.shape == tokens.own.shape
-        if is_per_token and (own != tokens.own).any():
-            warnings.warn(
-                f"{key!r} and 'input_ids' are padded on different sides, so they do not line up; "
-                f"give {key!r} a Pad(side=...) in rules too",
-                stacklevel=4,
-            )
 
 
 def checked_lengths(name: str, supplied: list[Any], padded: Masked) -> Tensor:

@@ -4,15 +4,16 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from omniloader._tensors import LABEL_KEYS
+from omniloader._tensors import LABEL_KEYS, has_axis
 from omniloader.collate._blocks import Blocks
-from omniloader.collate._columns import is_blank, is_sequence
+from omniloader.collate._columns import exemplar, is_blank, is_sequence, stack
 from omniloader.collate._levels import Level
 from omniloader.collate._rows import Rows
+from omniloader.collate.regimes import NativeLength
 from omniloader.collate.rules import Key, Pad
 from omniloader.data.schema import TensorSpec
 
-_FIRST_AXIS = Pad()
+_FIRST_AXIS, _UNROUNDED = Pad(), Pad(regime=NativeLength())
 # A tokenizer's other outputs. They must stay aligned with input_ids, so they follow its rule.
 _BESIDE_TOKENS = (
     "attention_mask",
@@ -24,13 +25,16 @@ _BESIDE_TOKENS = (
 )
 
 
-def pad_rules(level: Level, declared: list[Key] | None, named: Collection[Key]) -> dict[Key, Pad]:
+def pad_rules(
+    level: Level, declared: list[Key] | None, named: Collection[Key], rounds: bool
+) -> dict[Key, Pad]:
     """Return the rule of each key to pad.
 
     Args:
         level: The columns and their explicit rules.
         declared: The keys from `keys` or the schema. If `None`, the values decide what to pad.
         named: The keys that the collator's options treat as sequences.
+        rounds: Whether one regime, which may change a length, applies to every key.
     """
     columns = level.columns
     pads = {key: rule for key, rule in level.rules.items() if isinstance(rule, Pad)}
@@ -46,9 +50,56 @@ def pad_rules(level: Level, declared: list[Key] | None, named: Collection[Key]) 
         has_other = bool(found or level.rules or level.nested)
         found += [key for key in blank if not has_other or _holds_numbers(key, columns, named)]
     for key in found:
-        follows = key in _BESIDE_TOKENS and "input_ids" in level.rules and "input_ids" in pads
-        pads[key] = replace(pads["input_ids"], value=None) if follows else _FIRST_AXIS
+        if "input_ids" in level.rules and "input_ids" in pads and _follows_tokens(key, columns):
+            pads[key] = replace(pads["input_ids"], value=None)
+        elif rounds and declared is None and (is_image(key, columns) or is_classes(key, columns)):
+            pads[key] = _UNROUNDED
+        else:
+            pads[key] = _FIRST_AXIS
     return pads
+
+
+def is_image(key: Key, columns: dict[Any, list[Any]]) -> bool:
+    """Say whether `key` holds `[C, H, W]` images."""
+    return key in ("image", "pixel_values") and _rank(exemplar(columns[key])) == 3
+
+
+def is_classes(key: Key, columns: dict[Any, list[Any]], floats_are: bool = False) -> bool:
+    """Say whether `key` holds labels with an entry for each class, and not for each step.
+
+    They have one width, and are floats or only 0 and 1. If every sample also has a sequence of that
+    length, they could be either. Then only floats count that sum to 1, or all with `floats_are`.
+    """
+    values = columns[key]
+    if key not in ("label", "labels") or len(set(sizes(values))) > 1 or _rank(values[0]) != 1:
+        return False
+    labels = stack(key, values)
+    names = columns.keys() - {key, f"{key}_mask"}
+    others = [columns[name] for name in names if not is_image(name, columns)]
+    if not any(is_sequence(own) and sizes(own) == sizes(values) for own in others):
+        return labels.is_floating_point() or set(labels.unique().tolist()) <= {0, 1}
+    return labels.is_floating_point() and (
+        floats_are or bool((labels.sum(1) - 1).abs().max() < 1e-3)
+    )
+
+
+def sizes(values: list[Any]) -> list[int | None]:
+    return [len(value) if has_axis(value) else None for value in values]
+
+
+def _follows_tokens(key: Key, columns: dict[Any, list[Any]]) -> bool:
+    """Say whether `key` runs beside `input_ids`. An encoder-decoder's labels do not."""
+    if key not in (*LABEL_KEYS, "completion_mask"):
+        return key in _BESIDE_TOKENS
+    own, tokens = columns[key], columns["input_ids"]
+    is_aligned = sizes(own) == sizes(tokens) and _rank(own[0]) == _rank(tokens[0])
+    return is_aligned and not is_classes(key, columns)
+
+
+def _rank(value: Any) -> int:
+    if isinstance(value, list | tuple):
+        return 1 + (_rank(value[0]) if value else 0)
+    return getattr(value, "ndim", 0)
 
 
 def column_of(key: Key, values: list[Any], rule: Pad, spec: TensorSpec | None) -> Rows | Blocks:

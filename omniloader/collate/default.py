@@ -14,6 +14,7 @@ from omniloader._tensors import IGNORE_INDEX, LABEL_KEYS, has_axis, is_integer, 
 from omniloader.collate._columns import exemplar, is_sequence, require_all
 from omniloader.collate._levels import named_columns
 from omniloader.collate._masks import positions_by_token
+from omniloader.collate._sequences import is_classes, is_image, sizes
 from omniloader.collate._targets import LOSS_MASKS, filled_mask, targets
 from omniloader.collate.dynamic import DynamicCollator
 from omniloader.collate.packed import PackedCollator
@@ -146,7 +147,10 @@ class DefaultCollator:
 
     def _pad(self, samples: Sequence[Any], columns: _Columns, tokens: Any) -> Any:
         rules = _image_rules(columns)
-        padded = [key for key in columns if key not in rules and is_sequence(columns[key])]
+        # The samples' own masks are padded with the sequences that they belong to.
+        own_masks = {name for key in columns for name in (f"{key}_mask", _mask_name(key))}
+        free = [key for key in columns if key not in rules and key not in own_masks]
+        padded = [key for key in free if is_sequence(columns[key])]
         ids = [key for key in columns if key == tokens or str(key).endswith("input_ids")]
         fills = {key: IGNORE_INDEX for key in padded if ids and str(key).endswith("labels")}
         masks = {key: f"{key}_mask" for key in padded if not str(key).endswith(_UNMASKED)}
@@ -178,10 +182,12 @@ class DefaultCollator:
                 f"the policy's regime is in the unit of {self.key!r}, which the loader cannot "
                 "turn into a number of steps; pass collate_fn=DynamicCollator(regime=...)"
             )
-        if self.key not in padded:
-            return padded
-        sizes = {key: [len(v) for v in columns[key] if v is not None] for key in padded}
-        return [key for key in padded if sizes[key] == sizes[self.key] or key in LABEL_KEYS]
+        # transformers takes float labels beside tokens only as classes.
+        steps = [key for key in padded if not is_classes(key, columns, "input_ids" in columns)]
+        if self.key not in steps:
+            return steps
+        measured = sizes(columns[self.key])
+        return [key for key in steps if sizes(columns[key]) == measured or key in LABEL_KEYS]
 
     def _add_targets(self, batch: dict[Any, Any], tokens: Tensor, real: Tensor) -> None:
         masks = {name: batch[name] for name in ("labels_mask", *LOSS_MASKS) if name in batch}
@@ -231,14 +237,8 @@ def _image_rules(columns: _Columns) -> dict[Any, Pad | Concat]:
     """Pad whole `[C, H, W]` images, and join the parts that a vision-language processor makes."""
     rules: dict[Any, Pad | Concat] = {}
     for key in columns.keys() & {"image", *_IMAGE_PARTS}:
-        if key in ("image", "pixel_values") and _rank(exemplar(columns[key])) == 3:
+        if is_image(key, columns):
             rules[key] = Pad(axis=(1, 2))
         elif key != "image" and "input_ids" in columns:
             rules[key] = Concat()
     return rules
-
-
-def _rank(value: Any) -> int:
-    if isinstance(value, list | tuple):
-        return 1 + (_rank(value[0]) if value else 0)
-    return getattr(value, "ndim", 0)

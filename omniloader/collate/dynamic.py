@@ -17,7 +17,6 @@ from omniloader.collate._masks import (
     positions,
     put,
     supplied_mask,
-    warn_if_misaligned,
 )
 from omniloader.collate._sequences import column_of, pad_rules
 from omniloader.collate.functions import pad_collate, unified_collate
@@ -46,7 +45,8 @@ class DynamicCollator:
         keys: The keys to pad. By default these are the schema's sequences. Without a schema, every
             numeric value that has an axis is padded.
         regime: The length to pad to: one regime, or a mapping from key to regime. A single regime
-            applies to every padded key, so give class vectors and images the rule `Stack()`.
+            applies to every padded key, except class vectors under `label` or `labels` and images
+            under `image` or `pixel_values`. Give other such keys the rule `Stack()`.
         pad_values: The value to pad each key with. The default is the spec's placeholder if there
             is a spec, -100 for integer `labels` and `shift_labels`, and otherwise 0.
         side: Which side to pad on.
@@ -119,7 +119,8 @@ class DynamicCollator:
         if (kept := loaded(samples, self.skip_none)) is None:
             return None
         root, declared = Level(kept, self.rules), self._declared()
-        pads = {level: pad_rules(level, declared, self._named) for level in root.walk()}
+        rounds = not isinstance(self.regime, dict) and self.regime != _NATIVE
+        pads = {level: pad_rules(level, declared, self._named, rounds) for level in root.walk()}
         if declared or self._named or self.position_ids:
             self._check_samples(pads, declared or [])
         return self._collate(root, pads)
@@ -186,8 +187,6 @@ class DynamicCollator:
                     put(batch, name, item.mask())
                 if name := self._lengths_name(key):
                     put(batch, name, checked_lengths(name, level.columns.get(name, []), item))
-        if "input_ids" in level.rules and "input_ids" in padded:
-            warn_if_misaligned(padded, level.rules)
         if self.position_ids and "input_ids" in padded and "position_ids" not in batch:
             batch["position_ids"] = positions(padded["input_ids"], batch.get("attention_mask"))
         return level.rebuilt(batch)

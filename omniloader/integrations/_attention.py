@@ -82,6 +82,10 @@ def _before_pack(origin: int, model: Any, args: Any, kwargs: dict[str, Any]) -> 
         kwargs["attention_mask"] = kwargs["attention_mask"].dense()
     if (boundaries := _boundaries(kwargs)) is None:
         return args, kwargs
+    if getattr(kwargs.get("attention_mask"), "ndim", None) == 2:
+        raise ValueError(
+            "with an attention_mask, the samples of a pack see each other; leave it out"
+        )
     if origin and (positions := kwargs.get("position_ids")) is not None:
         kwargs["position_ids"] = positions + origin * (positions[..., :1] == 0)
     if getattr(model.config, "token_dropout", False):  # ESM scales a row by its share of masks

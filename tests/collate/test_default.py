@@ -7,7 +7,16 @@ import numpy as np
 import pytest
 import torch
 
-from omniloader import Buckets, Budget, FixedLength, NativeLength, Packs, Padded, TieredLength
+from omniloader import (
+    Buckets,
+    Budget,
+    DynamicCollator,
+    FixedLength,
+    NativeLength,
+    Packs,
+    Padded,
+    TieredLength,
+)
 from omniloader.collate.default import default_collator
 
 FOURS = Buckets(4)
@@ -156,3 +165,35 @@ def test_policies_that_are_refused_at_once(policy, message):
 def test_arguments_that_are_missing_or_cannot_apply(sample, options, message):
     with pytest.raises(ValueError, match=message):
         collated([sample], **options)
+
+
+@pytest.mark.parametrize("regime", [NativeLength(8), FixedLength(2), TieredLength([8])], ids=str)
+@pytest.mark.parametrize(
+    ("lengths", "labels", "is_classes"),
+    [
+        ((3, 5), [0, 1, 0], True),
+        ((4,), [True, True, False], True),
+        ((3, 5), [0.0, 1.0, 1.0], True),
+        ((3, 3), [0.0, 1.0, 0.0], True),
+        ((3, 3), [0, 1, 0], False),  # tags
+        ((3, 5), [7, 8, 1], False),  # a translation
+    ],
+    ids=str,
+)
+def test_class_labels_and_images_keep_their_width(regime, lengths, labels, is_classes):
+    image = {"pixel_values": torch.ones(3, 2, 2)} if is_classes and 5 in lengths else {}
+    samples = [{"input_ids": [5] * n, "labels": labels} | image for n in lengths]
+    width = regime.padded_length(5)
+    for batch in (
+        DynamicCollator(regime=regime)(samples),
+        collated(samples, Budget(99, regime=regime), 0, key="input_ids"),
+    ):
+        assert batch["input_ids"].shape[1] == width
+        assert batch["labels"].shape[1] == (3 if is_classes else width)
+        assert not image or batch["pixel_values"].shape[1] == 3
+
+
+def test_several_classes_are_kept_beside_as_many_tokens():
+    sample = {"input_ids": [5, 6, 7], "label": [1.0, 1.0, 0.0]}
+    batch = collated([sample], Budget(8, regime=NativeLength(8)), 0, key="input_ids")
+    assert batch["labels"].tolist() == [sample["label"]]

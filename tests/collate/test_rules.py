@@ -118,11 +118,10 @@ def test_each_key_has_its_own_side():
 
 
 @pytest.mark.parametrize("key", ["labels", "shift_labels", "completion_mask"])
-def test_labels_that_no_longer_line_up_with_their_tokens_are_reported(key):
+def test_labels_stay_beside_their_tokens(key):
     samples = [{"input_ids": [1] * n, key: [1] * n} for n in (1, 2)]
     left = {"input_ids": Pad(side="left")}
-    with pytest.warns(UserWarning, match=f"'{key}' and 'input_ids' are padded on different sides"):
-        collate(samples, left)
+    assert (collate(samples, left)[key][0] == 1).tolist() == [False, True]
     assert collate(samples, left | {key: Pad(side="left", value=0)})[key][0].tolist() == [0, 1]
     assert collate(samples, left | {key: Pad(value=0)})[key][0].tolist() == [1, 0]
     translations = [{"input_ids": [1] * n, key: [1] * (3 - n)} for n in (1, 2)]

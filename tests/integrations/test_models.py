@@ -8,7 +8,17 @@ from tokenizers import Tokenizer, models
 from torch.nn.functional import conv1d, cross_entropy, pad
 from trl import SFTConfig, SFTTrainer
 
-from omniloader import Concat, DynamicCollator, NativeLength, PackedCollator, Pad
+from omniloader import (
+    Buckets,
+    Budget,
+    Concat,
+    DynamicCollator,
+    Loader,
+    NativeLength,
+    PackedCollator,
+    Packs,
+    Pad,
+)
 from tests.integrations.trainers import SMALL
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -41,6 +51,52 @@ def alone(sample):
 
 def assert_close(actual, expected):
     torch.testing.assert_close(actual, expected, atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("policy", [Buckets(3), Budget(32, regime=NativeLength(8))], ids=str)
+@pytest.mark.parametrize(
+    ("name", "auto", "target"),
+    [
+        ("bert", hf.AutoModelForSequenceClassification, lambda ids: {"label": len(ids) % 2}),
+        ("bert", hf.AutoModelForSequenceClassification, lambda ids: {"labels": [1.0, 1.0]}),
+        ("bert", hf.AutoModelForTokenClassification, lambda ids: {"labels": [n % 2 for n in ids]}),
+        ("gpt2", hf.AutoModelForSequenceClassification, lambda ids: {"label": len(ids) % 2}),
+        ("t5", hf.AutoModelForSeq2SeqLM, lambda ids: {"labels": [*ids[:4], 9]}),
+    ],
+    ids=["classifier", "multi-label", "tagger", "decoder classifier", "encoder-decoder"],
+)
+def test_a_loaders_batches_give_each_sample_its_own_result(name, auto, target, policy):
+    options = SMALL | {"pad_token_id": 49, "decoder_start_token_id": 0, "d_ff": 8}
+    model = auto.from_config(hf.AutoConfig.for_model(name, **options)).eval()
+    rows = [
+        text | target(ids := text["input_ids"]) | {"attention_mask": [1] * len(ids), "text": "a"}
+        for text in TEXTS
+    ]
+    for indices, batch in Loader(Dataset.from_list(rows), policy, pad_id=49).with_indices():
+        output, losses, counts = model(**batch), [], []
+        for i, logits in zip(indices, output.logits, strict=True):
+            (labels,) = alone(target(TEXTS[i]["input_ids"])).values()
+            own = model(**alone(TEXTS[i]), labels=labels)
+            assert_close(logits[: own.logits.shape[1]], own.logits[0])
+            losses.append(own.loss * labels.numel())
+            counts.append(labels.numel())
+        assert_close(output.loss, sum(losses) / sum(counts))
+
+
+@pytest.mark.parametrize("policy", [Buckets(3), Budget(12), Packs(12)], ids=str)
+def test_the_policy_does_not_change_a_causal_models_loss(policy):
+    model, losses = causal("llama"), []
+    chats = [text | {"completion_mask": [t % 3 for t in text["input_ids"]]} for text in TEXTS]
+    for text, chat in zip(TEXTS, chats, strict=True):
+        each = cross_entropy(
+            model(**alone(text)).logits[0, :-1], alone(text)["input_ids"][0, 1:], reduction="none"
+        )
+        losses += each[torch.tensor(chat["completion_mask"][1:]) != 0]
+    loader = Loader(chats, policy, step_size=4, pad_id=0, causal=True)
+    (step,) = loader.steps(mean_over="next_tokens", model=model)
+    assert_close(
+        sum(model(**batch).loss * weight for batch, weight in step), torch.stack(losses).mean()
+    )
 
 
 def test_wav2vec2_ctc_loss():
@@ -208,8 +264,10 @@ def test_bloom_refuses_a_block_mask():
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 def test_a_block_mask_works_in_bfloat16(attention):
     model = causal("llama", attn_implementation=attention, dtype=torch.bfloat16)
-    masked, plain = (model(**PackedCollator(block_mask=on)(TEXTS)).logits for on in (True, False))
-    torch.testing.assert_close(masked, plain)
+    packs = [PackedCollator(block_mask=mask)(TEXTS) for mask in (model.dtype, True, False)]
+    assert packs[0]["attention_mask"].dtype == torch.bfloat16
+    *masked, plain = (model(**pack).logits for pack in packs)
+    torch.testing.assert_close(masked, [plain, plain])
 
 
 @pytest.mark.parametrize(

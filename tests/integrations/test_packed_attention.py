@@ -173,6 +173,14 @@ def test_gemma_2_takes_packs_with_its_own_attention():
     assert_close(with_gradients(model, in_a_pack(model)), with_gradients(model, apart(model)))
 
 
+def test_a_cache_or_a_mask_cannot_join_the_samples():
+    model, pack = tiny("llama"), PackedCollator()(rows())
+    use_packed_attention(model)
+    assert_close(model(**pack | {"use_cache": True}).logits[0], apart(model))
+    with pytest.raises(ValueError, match="see each other; leave it out"):
+        model(**pack, attention_mask=torch.ones_like(pack["input_ids"]))
+
+
 def test_the_check_outgrows_the_window():
     with pytest.raises(ValueError, match="other outputs in a pack"):
         check_packing(tiny("mistral"), lambda samples: PackedCollator(block_mask=True)(samples))
