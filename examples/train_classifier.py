@@ -1,10 +1,12 @@
-"""Train one small transformer twice, on random and on bucketed batches, and compare.
+"""Train one small transformer twice, on random padded batches and on steps, and compare.
 
-By default it learns which package of Python's standard library a docstring comes from.
+By default it learns which package of Python's standard library a docstring comes from. It runs as
+it is under torchrun too: torchrun --standalone --nproc-per-node 2 examples/train_classifier.py
 """
 
 import argparse
 import ast
+import os
 import random
 import re
 import sysconfig
@@ -13,15 +15,17 @@ from collections import Counter
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 from tqdm.auto import tqdm
 
-from omniloader import SequenceDataset, make_loader, pad_collate
+from omniloader import Budget, Loader
 
 PACKAGES = "asyncio collections email http importlib logging multiprocessing unittest urllib xml"
-MAX_TOKENS, BATCH_SIZE, WIDTH = 128, 32, 96
+MAX_TOKENS, STEP_SIZE, BUDGET, WIDTH = 128, 32, 512, 96
 PADDING, UNKNOWN = 0, 1
+IS_FIRST = os.environ.get("RANK", "0") == "0"
 
 
 def docstrings():
@@ -57,10 +61,11 @@ def encode(rows):
     counts = Counter(word for text in texts[held_out:] for word in text)
     words = {word: i for i, word in enumerate((w for w in counts if counts[w] > 1), UNKNOWN + 1)}
     classes = {label: i for i, label in enumerate(sorted({label for label, _ in rows}))}
-    tokens = [[words.get(word, UNKNOWN) for word in text] for text in texts]
-    labels = [classes[label] for label, _ in rows]
-    train, test = (tokens[held_out:], labels[held_out:]), (tokens[:held_out], labels[:held_out])
-    return train, test, (len(words) + 2, len(classes))
+    samples = [
+        {"input_ids": [words.get(word, UNKNOWN) for word in text], "labels": classes[label]}
+        for text, (label, _) in zip(texts, rows, strict=True)
+    ]
+    return samples[held_out:], samples[:held_out], (len(words) + 2, len(classes))
 
 
 class Classifier(nn.Module):
@@ -78,36 +83,81 @@ class Classifier(nn.Module):
         self.dropout = nn.Dropout(0.3)
         self.head = nn.Linear(WIDTH, num_classes)
 
-    def forward(self, tokens, lengths, mask):
+    def forward(self, batch):
+        tokens, mask = batch["input_ids"], batch["attention_mask"].bool()
         steps = self.dropout(self.words(tokens) + self.positions[: tokens.shape[1]])
         steps = self.encoder(steps, src_key_padding_mask=~mask)
-        return self.head((steps * mask[..., None]).sum(dim=1) / lengths[:, None])
+        return self.head((steps * mask[..., None]).sum(dim=1) / mask.sum(dim=1, keepdim=True))
 
 
-def train(model, loader, epochs, title):
+def steps_of_a_loader(samples, model, epochs, seed):
+    """Each step is STEP_SIZE random samples over all ranks, in micro-batches with little padding."""
+    loader = Loader(samples, Budget(BUDGET), step_size=STEP_SIZE, pad_id=PADDING, seed=seed)
+    for _ in range(epochs):
+        yield from loader.steps(mean_over="samples", model=model)
+
+
+def random_batches(samples, model, epochs, seed):
+    """The usual way: each rank pads its share of a step to the longest sample."""
+    ranks, rank = (dist.get_world_size(), dist.get_rank()) if dist.is_initialized() else (1, 0)
+    sampler = DistributedSampler(samples, ranks, rank, seed=seed * epochs)
+    loader = DataLoader(samples, -(-STEP_SIZE // ranks), sampler=sampler, collate_fn=padded)
+    for epoch in range(epochs):
+        sampler.set_epoch(epoch)
+        yield from ([(batch, 1)] for batch in loader)
+
+
+def padded(samples):
+    rows = [torch.tensor(sample["input_ids"]) for sample in samples]
+    tokens = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=PADDING)
+    labels = torch.tensor([sample["labels"] for sample in samples])
+    return {"input_ids": tokens, "attention_mask": tokens != PADDING, "labels": labels}
+
+
+def train(model, steps, count, title):
     """Train `model`, and return the share of its input that was padding, and the time taken."""
-    steps = epochs * len(loader)
     optimizer = torch.optim.AdamW(model.parameters(), 2e-3, fused=True)
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
-    real = padded = 0
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, count)
+    real = total = 0
     start = time.perf_counter()
-    with tqdm(total=steps, desc=title, unit="batch", leave=False) as progress:
-        for _ in range(epochs):
-            for tokens, lengths, mask, labels in loader:
-                optimizer.zero_grad()
-                nn.functional.cross_entropy(model(tokens, lengths, mask), labels).backward()
-                optimizer.step()
-                schedule.step()
-                real, padded = real + int(lengths.sum()), padded + tokens.numel()
-                progress.update()
-    return 1 - real / padded, time.perf_counter() - start
+    for step in tqdm(steps, title, count, leave=False, unit="step", disable=not IS_FIRST):
+        for batch, weight in step:
+            (nn.functional.cross_entropy(model(batch), batch["labels"]) * weight).backward()
+            real += int(batch["attention_mask"].sum())
+            total += batch["attention_mask"].numel()
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+    return 1 - real / total, time.perf_counter() - start
 
 
-@torch.no_grad()
-def accuracy(model, loader):
+def accuracy(model, samples):
     model.eval()
-    hits = sum(int((model(*inputs).argmax(dim=1) == labels).sum()) for *inputs, labels in loader)
-    return hits / len(loader.dataset)
+    loader = Loader(samples, Budget(4096), pad_id=PADDING)
+    hits = loader.map(lambda batch: (model(batch).argmax(dim=1) == batch["labels"]).tolist())
+    return sum(hits) / len(hits)
+
+
+def compare(rows, epochs, seeds):
+    train_set, test_set, sizes = encode(rows)
+    count, results = epochs * -(-len(train_set) // STEP_SIZE), {"random": [], "steps": []}
+    for seed in range(seeds):
+        for name, steps_of in (("random", random_batches), ("steps", steps_of_a_loader)):
+            torch.manual_seed(seed)
+            model = Classifier(*sizes)
+            shared = nn.parallel.DistributedDataParallel(model) if dist.is_initialized() else model
+            steps = steps_of(train_set, shared, epochs, seed)
+            padding, seconds = train(shared, steps, count, f"{name}, seed {seed}")
+            results[name].append((padding, seconds, accuracy(model, test_set)))
+
+    means = {name: torch.tensor(runs).mean(dim=0).tolist() for name, runs in results.items()}
+    lines = [
+        f"{len(train_set):,} training and {len(test_set):,} held-out texts, {sizes[1]} labels",
+        f"{'batches':<10}{'padding':>9}{'time':>9}{'accuracy':>10}",
+        *(f"{name:<10}{p:>9.1%}{s:>7.1f} s{a:>10.1%}" for name, (p, s, a) in means.items()),
+        f"Steps trained {means['random'][1] / means['steps'][1]:.1f}x as fast.",
+    ]
+    return "\n".join(lines)
 
 
 def main():
@@ -121,29 +171,13 @@ def main():
     if args.data and not args.data.is_file():
         parser.error(f"{args.data} is not a file")
 
-    train_set, test_set, sizes = encode(read_rows(args.data) if args.data else docstrings())
-    print(
-        f"{len(train_set[0]):,} training and {len(test_set[0]):,} held-out texts, {sizes[1]} labels"
-    )
-    results = {"random": [], "bucketed": []}
-    for seed in range(args.seeds):
-        loaders = {
-            "random": DataLoader(
-                SequenceDataset(*train_set), BATCH_SIZE, shuffle=True, collate_fn=pad_collate
-            ),
-            "bucketed": make_loader(*train_set, BATCH_SIZE, seed=seed),
-        }
-        for name, loader in loaders.items():
-            torch.manual_seed(seed)
-            model = Classifier(*sizes)
-            padding, seconds = train(model, loader, args.epochs, f"{name}, seed {seed}")
-            results[name].append((padding, seconds, accuracy(model, make_loader(*test_set, 256))))
-
-    means = {name: torch.tensor(runs).mean(dim=0).tolist() for name, runs in results.items()}
-    print(f"{'batches':<10}{'padding':>9}{'time':>9}{'accuracy':>10}")
-    for name, (padding, seconds, score) in means.items():
-        print(f"{name:<10}{padding:>9.1%}{seconds:>7.1f} s{score:>10.1%}")
-    print(f"Bucketed batches trained {means['random'][1] / means['bucketed'][1]:.1f}x as fast.")
+    if "RANK" in os.environ:
+        dist.init_process_group("gloo")
+    report = compare(read_rows(args.data) if args.data else docstrings(), args.epochs, args.seeds)
+    if IS_FIRST:
+        print(report)
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 if __name__ == "__main__":

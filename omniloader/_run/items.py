@@ -19,6 +19,7 @@ from omniloader._run.indices import IndexSource
 from omniloader._samples import read_samples
 
 COUNTS = ("samples", "tokens", "skipped", "padding")
+_told: dict[int, int] = {}  # each dataset's latest epoch, since two loaders may share one
 
 
 class DatasetReader:
@@ -29,9 +30,8 @@ class DatasetReader:
         self._epoch: int | None = None
 
     def __call__(self, samples: list[Any], epoch: int | None) -> list[Any]:
-        if epoch not in (None, self._epoch) and hasattr(self.dataset, "set_epoch"):
-            self.dataset.set_epoch(epoch)
-            self._epoch = epoch
+        if epoch is not None and hasattr(self.dataset, "set_epoch"):
+            self._tell(epoch)
         if not (samples and isinstance(samples[0], tuple)):
             return list(read_samples(self.dataset, samples)) if samples else []
         wholes = read_samples(self.dataset, [piece[0] for piece in samples])
@@ -39,6 +39,11 @@ class DatasetReader:
 
     def where(self, index: int) -> str:
         return f"index {index}"
+
+    def _tell(self, epoch: int) -> None:
+        if not self._epoch == _told.get(id(self.dataset)) == epoch:
+            self.dataset.set_epoch(epoch)
+            self._epoch = _told[id(self.dataset)] = epoch
 
 
 class Cut(NamedTuple):

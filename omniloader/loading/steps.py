@@ -2,8 +2,9 @@
 
 import copy
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
@@ -20,7 +21,7 @@ from omniloader.attention import check_model
 MeanOver: TypeAlias = str | Callable[[Any], Any]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)  # Lightning moves a dataclass to the device, unless it is frozen
 class Step:
     """This rank's part of one optimizer step. Loop over it for `(batch, weight)` pairs.
 
@@ -51,6 +52,16 @@ class Step:
     def map(self, function: Callable[[Any], Any]) -> "Step":
         """Return the same step with `function` applied to each batch, as to move it to a device."""
         return replace(self, _pairs=[(function(batch), weight) for batch, weight in self._pairs])
+
+    def within(self, context: Callable[[], AbstractContextManager[Any]]) -> "Step":
+        """Return the same step, with `context()` around every micro-batch but the last."""
+        return replace(self, _unsynced=partial(_both, self._unsynced, context))
+
+
+@contextmanager
+def _both(outer: Callable[[], Any], inner: Callable[[], Any]) -> Iterator[None]:
+    with outer(), inner():
+        yield
 
 
 def steps_of(loader: FeedLoader, mean_over: MeanOver, model: Any) -> Generator[Step, None, None]:

@@ -186,3 +186,12 @@ def test_misuses_name_their_cause(monkeypatch):
     with pytest.raises(ValueError, match="no process group"):
         list(loader)
     assert list(loader.replace(num_replicas=1))
+
+
+def test_two_loaders_over_one_dataset_each_get_their_own_epoch():
+    training = Loader(Batched(), batch_size=2, pad_id=0)
+    validation = training.replace()
+    training.set_epoch(5)
+    for batch in training:
+        assert batch["epoch"].tolist() == [5, 5]
+        assert next(iter(validation.replace()))["epoch"].tolist() == [0, 0]
