@@ -2,21 +2,21 @@
 
 import os
 from collections.abc import Sequence
-from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
-from omniloader._checks import Array
-from omniloader.report._files.binary import read_npy, read_parquet
-from omniloader.report._files.lines import open_lines
-from omniloader.report._files.records import read_json
-from omniloader.report._files.tables import read_table
+from omniloader._checks import Array, one_of
+from omniloader.data._files import endings, find, local_copy, without_query
+from omniloader.data._formats import READERS
+from omniloader.report._fields import first_unsound
+from omniloader.report._records import read_records
+from omniloader.report._tables import read_table
 
 __all__ = ["read_lengths"]
 
-_BINARY = {".npy": read_npy, ".parquet": read_parquet}
-_JSON = (".json", ".jsonl", ".ndjson")
 _CHUNK = 2**16
+_MOST_FIELDS = 16
 
 
 def read_lengths(
@@ -24,6 +24,7 @@ def read_lengths(
     field: str | int | Sequence[str | int] | None = None,
     *,
     header: bool | None = None,
+    decimal: Literal[".", ","] | None = None,
 ) -> Array:
     """Read the length of each sample from a file, in the file's order.
 
@@ -31,32 +32,38 @@ def read_lengths(
     messages are refused: measure those with `sequence_lengths` and a tokenizer.
 
     Args:
-        path: A `.npy`, `.parquet`, `.json`, `.jsonl` or `.ndjson` file. Any other file is read as
-            a table. Text is UTF-8, and may be gzipped (`.gz`). Nothing is ever unpickled.
+        path: A `.npy` file, a table, or any file that `Shards` reads. A pattern or a folder gives
+            the lengths of all its files, in sorted order. Nothing is ever unpickled.
         field: Where the length is: a name in any letter case, a column's number from 1, a dotted
             path (`"audio.duration"`), or the difference of two of these (`"end-start"`). Give a
-            list to read several. Leave it out if the file has only lengths, or ids and lengths.
+            list to read several. Leave it out for `input_ids`, or for just ids and lengths.
         header: Whether a table has a row of column names. Pass it only if a message asks.
+        decimal: A table's decimal mark. Pass it only if a message asks.
 
     Returns:
         An array of shape `(n,)`, or `(n, fields)` for two fields or more. It is int64 if all
         lengths are whole numbers, and float64 otherwise.
 
     Raises:
-        ValueError: The file is ambiguous or wrong. The message names the file, the line and the
-            cause, and the option to pass if there is one.
+        ValueError: The file is wrong, or can mean two things. The message names the file, the place
+            and the cause, and the option to pass if there is one.
     """
-    path, fields = Path(path), _as_fields(field)
-    try:
-        lengths = _read(path, fields, header)
-        if not lengths.size:
-            raise ValueError("it holds no lengths")
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
-    if lengths.shape[1:] == (1,):
-        lengths = lengths[:, 0]
+    fields, parts = _as_fields(field), []
+    if decimal is not None:
+        one_of("decimal", decimal, (".", ","))
+    for file in find(os.fspath(path), READERS if os.path.isdir(path) else None):
+        try:
+            parts.append(_read(file, fields, header, decimal))
+        except ImportError:
+            raise
+        except Exception as error:  # each format's library has errors of its own for a bad file
+            raise ValueError(f"{without_query(file)}: {error}") from error
+    if not (parts := [part for part in parts if part.size]):
+        raise ValueError(f"{path}: it holds no lengths")
     # This is the only copy that is made of a mapped `.npy` file.
-    return np.array(lengths, np.int64 if _all_whole(lengths) else np.float64, order="C")
+    dtype = np.int64 if all(map(_all_whole, parts)) else np.float64
+    lengths = np.asarray(np.concatenate(parts, dtype=dtype, casting="unsafe"), order="C")
+    return lengths[:, 0] if lengths.shape[1] == 1 else lengths
 
 
 def _as_fields(field: object) -> list[str]:
@@ -68,16 +75,32 @@ def _as_fields(field: object) -> list[str]:
     return [str(each) for each in fields]
 
 
-def _read(path: Path, fields: list[str], header: bool | None) -> Array:
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if header is not None and suffix in (*_BINARY, *_JSON):
-        raise ValueError(f"a {suffix} file has no header row; leave the header option out")
-    if suffix in _BINARY:
-        return _BINARY[suffix](path, fields)
-    with open_lines(path) as lines:
-        if suffix in _JSON:
-            return read_json(lines, fields, suffix)
-        return read_table(lines, fields, suffix, header)
+def _read(path: str, fields: list[str], header: bool | None, decimal: str | None) -> Array:
+    ending = endings(path)[0]
+    if ending != ".npy" and ending not in READERS:
+        return read_table(path, fields, header, decimal)
+    if header is not None or decimal is not None:
+        raise ValueError(f"a {ending} file is not a table of text; leave out header and decimal")
+    return read_records(path, fields) if ending in READERS else _read_npy(path, fields)
+
+
+def _read_npy(path: str, fields: list[str]) -> Array:
+    if fields:
+        raise ValueError("a .npy file has no named fields; leave the field out")
+    try:
+        array = np.asarray(np.lib.format.open_memmap(local_copy(path), "r"))
+    except Exception as error:
+        raise ValueError(
+            f"it is not a .npy array of plain numbers, or is damaged: {error}"
+        ) from None
+    if array.dtype.kind not in "iuf":
+        raise ValueError(f"it holds {array.dtype}, not plain numbers")
+    rows = array.reshape(len(array), -1) if array.ndim and array.size else array.reshape(0, 1)
+    if rows.shape[1] > _MOST_FIELDS or rows.shape[1] not in (1, *array.shape[1:2]):
+        raise ValueError(f"its shape {array.shape} is not (n,) or (n, fields); is it tokens?")
+    if unsound := first_unsound(rows):
+        raise ValueError(f"index {unsound[0]}: {unsound[1]}")
+    return rows
 
 
 def _all_whole(lengths: Array) -> bool:

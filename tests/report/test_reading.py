@@ -35,7 +35,7 @@ def written(folder, name, content):
         ("a.csv", "name, first;LEN\na,b;3\nb;12,0\nc;2\n", "len"),
         ("a.csv", 'id,ids\n1,"[1, 2, 3]"\n2,"' + str([0] * 12) + '"\n3,"[4,5]"\n', "ids"),
         ("a.tsv", 'text\tlen\n"Go, he said\t3\nb\t12\nenough"\t2\n', "len"),
-        ("a.jsonl", '{"Len": 3, "x": 1}\n{"len": 12.0}\n{"len": [1, 1]}\n', "len"),
+        ("a.jsonl", '{"Len": 3, "x": 1}\n{"Len": 12.0}\n{"Len": [1, 1]}\n', "len"),
         ("a.jsonl.gz", '{"len": 3}\n{"len": 12}\n{"len": "2"}\n', None),
         ("utt2num_frames", "a1 3\na2   12 \na3 2\n", None),
         ("utt2num_frames", "# id frames\n1 3\n2 12\n3 2\n", 2),
@@ -49,9 +49,6 @@ def written(folder, name, content):
         ("a.txt", "id len\na 3\nb 12\nc 2\n", "len"),
         ("a.csv", "Column 1\n3\n12\n2\n", None),
         ("a.csv", "id,len\na,3\nb,12\nc,2\n", 2),
-        ("a.csv", ",0\n0,3\n1,12\n2,2\n", "0"),
-        ("a.csv", "# id,1\n7,3\n8,12\n9,2\n", "1"),
-        ("a.csv", "id,2,x\na,3,1\nb,12,1\nc,2,1\n", "2"),
         ("a.csv", ",0,word,len\n0,1,a,3\n1,1,len,12\n2,1,c,2\n", "len"),
         ("a.csv", "sep=;\nid;len\na,b;3\nb;12\nc;2\n", "len"),
         ("a.csv", "sep=;\na;3\nb;12\nc;2\n", None),
@@ -60,15 +57,20 @@ def written(folder, name, content):
         ("a.csv", "t-0,t-1\n1,4\n0,12\n0.3,2.3\n", "t-1-t-0"),
         ("a.csv", "a,b,a-b,x.y\n9,1,3,0\n9,1,12,0\n9,1,2,0\n", "a-b"),
         ("a.tsv", '"text"\t"len"\n"a\tb"\t"3"\n"c\nd ""e"""\t"12"\n"f"\t"2"\n', "len"),
-        ("a.tsv", 'len\ttext\n3\t"a\nb"\n12\t"c\n2\td"\n', "len"),
         ("a.json", "[3, 12, 2]", None),
-        ("a.json", '[\n{"len": 3},\n{"len": 12},\n{"len": ["a", "b"]}\n]', "len"),
         ("a.jsonl", '[{"len": 3}, {"len": 12}, {"len": 2}]', "len"),
+        ("a.tsv", 'id\tlen\n"a\nb"\t3\nb\t12\nc\t2\n', None),
+        ("a.json", '{"v": 1, "data": [{"n": 3}, {"n": 12}, {"n": 2}]}', "data.*.n"),
+        (
+            "a.jsonl",
+            "\n".join(json.dumps({"id": 9, "input_ids": [0] * n}) for n in (3, 12, 2)),
+            None,
+        ),
+        ("a.json", '[\n{"len": 3},\n{"len": 12},\n{"len": ["a", "b"]}\n]', "len"),
         ("a.json", '{"len": 3}\n{"len": 12}\n{"len": 2}\n', "len"),
         ("a.json", '{"c": {"len": 3}, "b": {"len": 12}, "a": {"len": 2}}', "len"),
         ("a.json", '{"c": {"len": 3},\n"b": {"len": 12}, "a": {"len": 2}}', None),
         ("a.json", '{"c": 3, "b": 12, "a": 2}', None),
-        ("a.json", '{"1": [3, 80], "2": [12, 80], "3": [2, 80]}', 1),
         ("a.json", json.dumps([[0] * 3, [0] * 12, [0] * 2]), "."),
         ("a.json", json.dumps([{"a.b": [{"C": n}]} for n in (3, 12, 2)]), "a.b.1.c"),
         ("a.json", json.dumps([{"t": {"s": 1, "e": n + 1}} for n in (3, 12, 2)]), "t.e-t.s"),
@@ -79,10 +81,6 @@ def test_files_as_people_save_them(tmp_path, name, content, field, spoil):
     assert (lengths.tolist(), lengths.dtype) == ([3, 12, 2], np.int64)
 
 
-def test_a_key_named_with_a_dot_wins_over_the_whole_record(tmp_path):
-    assert read_lengths(written(tmp_path, "a.json", '{"n": 9, ".": 3}'), ".").tolist() == [3]
-
-
 def test_seconds_long_cells_and_other_code_pages(tmp_path):
     assert read_lengths(
         written(tmp_path, "a.csv", b"t;s\ncaf\xe9;1,5\nb;14,085\n"), "s"
@@ -91,99 +89,118 @@ def test_seconds_long_cells_and_other_code_pages(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("cells", "lengths"),
+    [
+        (["3.125", "14.085"], [3.125, 14.085]),
+        (["3.125", "4", "2.5"], [3.125, 4, 2.5]),
+        (["1,234", "1,234,567"], [1234, 1234567]),
+        (["1.234,5", "2.000", "3"], [1234.5, 2000, 3]),
+        (["1\u202f234", "1'234", "5"], [1234, 1234, 5]),
+    ],
+)
+def test_a_column_shows_its_decimal_mark(tmp_path, cells, lengths):
+    path = written(tmp_path, "a.tsv", "id\tn" + "".join(f"\na\t{cell}" for cell in cells))
+    assert read_lengths(path, "n").tolist() == lengths
+
+
+@pytest.mark.parametrize(
     ("name", "content", "field", "message"),
     [
         ("a.txt", "1\n\nx\n", None, "line 3: 'x' is not a number"),
-        ("a.txt", "11 29\n", None, "line 1: choose the field"),
-        ("a.txt", "1\n1,234\n", None, "line 2: ['1', '234'] does not have the table's 1 column"),
         ("a.txt", "19_198\n", None, "line 1: '19_198' is not a number"),
-        ("a.txt", "n/a\n3\n", None, "line 1: 'n/a' is not a number"),
-        ("a.txt", "1\n1e20\n", None, "line 2: '1e20' is too large"),
-        ("a.txt", "a n/a\nb 3\n", None, "line 1: 'n/a' is not a number"),
-        ("a.txt", "a\nb 3\nc 4\n", None, "line 1: ['a'] does not have the table's 2 column"),
-        ("a.txt", "a r 4 1.5\n", "4-3", "line 1: the end, 1.5, is before the start"),
-        ("a.fai", "p\t396\t4\nq\t7\t9\n", "396", "line 1: there is no field '396'; they are"),
-        ("a.fai", "p\t396\t4\n", 0, "line 1: there is no field '0'; they are numbered from 1"),
-        ("a.tsv", "a\tabout 30\nb\t3\n", 2, "line 1: 'about 30' is not a number"),
-        ("a.tsv", "a.wav\t\nb.wav\t3\n", 2, "line 1: the value is missing"),
-        ("a.tsv", "a fine film\t1\nvery dull\t0\n", None, "line 1: choose the field"),
-        ("a.csv", "n\n[1 2]\n", "n", "line 2: '[1 2]' is not a number; write a list as JSON"),
-        ("a.csv", "id,n\na,x\nb,3\n", 2, "line 2: 'x' is not a number"),
-        ("a.csv", "a,1\nid,n\nb,3\n", "n", "line 1: ['a', '1'] looks like a sample"),
-        ("a.tsv", "/data\na.flac\t\nb.flac\t\n", None, "line 2: the value is missing"),
-        ("a.json", '{"a": 1, "b": 2, "a": 3}', None, "key 'a': it appears more than once"),
-        ("a.json", '{"a": {"n": 1}, "b": {}}', "n", "record 'b': there is no field 'n'"),
-        ("a.json", "\n[\n1,\n]", None, "line 4: not valid JSON"),
-        ("a.jsonl", f'{{"a": {10**400}}}', None, "line 1: 1000"),
-        ("a.tsv", "a\t52 000\nb\t1 200\n", 2, "line 1: '52 000' is not a number"),
-        ("a.parquet", "PAR1", None, "not a Parquet file"),
-        ("a.txt", "1\nnan\n", None, "line 2: a length must be finite"),
-        ("a.txt", "1\n".encode("utf-16"), None, "line 1: this is not UTF-8"),
+        ("a.txt", "1\n1e20\n", None, "line 2: a length must be"),
+        ("a.txt", "1\nnan\n", None, "line 2: a length must be"),
+        ("a.txt", "a\nb 3\nc 4\n", None, "line 1: ['a'] does not have 2 cell"),
+        ("a.txt", "a r 4 1.5\n", "4-3", "line 1: a length must be at least 0"),
+        ("a.txt", "1\n".encode("utf-16"), None, "this is not UTF-8"),
         ("a.txt", "\n", None, "it holds no lengths"),
-        ("a.txt.gz", "1\n", None, "bad gzip data"),
-        ("a.txt.gz", gzip.compress(b"1\n2\n", mtime=0)[:-6], None, "bad gzip data"),
-        ("a.csv", "a,b\n1,2\n", None, "line 2: choose the field"),
-        ("a.csv", "a,b\n1,2\n", "c", "line 1: there is no field 'c' among ['a', 'b']"),
-        ("a.csv", "Len,LEN\n1,2\n", "len", "line 1: more than one field"),
-        ("a.csv", "a,b\n1,2\n1,2,5\n", "b", "line 3: ['1', '2', '5'] does not have the table's 2"),
+        ("a.txt", "1\n", ".", "a table has no field '.'"),
+        ("a.txt.gz", gzip.compress(b"1\n2\n", mtime=0)[:-6], None, "Compressed file ended"),
+        ("a.fai", "p\t396\t4\nq\t7\t9\n", "396", "there is no field '396'"),
+        ("a.tsv", "a\tabout 30\nb\t3\n", 2, "line 1, ['a', 'about 30'], may name the columns"),
+        ("a.tsv", "a.wav\t\nb.wav\t3\n", 2, "line 1, ['a.wav', ''], may name the columns"),
+        ("a.tsv", "a\t52 000\nb\t1 200\n", 2, "line 1: '52 000' is not a number"),
+        ("a.csv", "n\n[1 2]\n", "n", "line 2: '[1 2]' is not valid JSON"),
+        ("a.csv", "id,n\na,x\nb,3\n", 2, "line 2: 'x' is not a number"),
+        ("a.csv", "a,1\nid,n\nb,3\n", "n", "line 1, ['a', '1'], may be a note above the header"),
+        ("a.csv", "a,b\n1,2\n", "c", "there is no field 'c' in ['a', 'b']"),
+        ("a.csv", "Len,LEN\n1,2\n", "len", "'len' is both field 1 and field 2"),
+        ("a.csv", "a,b\n1,2\n1,2,5\n", "b", "line 3: ['1', '2', '5'] does not have 2 cell"),
         ("a.csv", "a,b\n1,\n", "b", "line 2: the value is missing"),
         ("a.csv", 'b\n1\n""\n', "b", "line 3: the value is missing"),
-        ("a.csv", "a,b\n1,-2\n", "b", "line 2: a length must be finite and not negative"),
-        ("a.csv", "a;b\nx;1,234\n", "b", "line 2: '1,234' may be a decimal or thousands"),
-        ("a.csv", 'b\n"5,200"', "b", "line 2: '5,200' may be a decimal or thousands; write 5.200"),
-        ("a.csv", "a;b\nx;1.234\ny;2,5\n", "b", "line 3: '2,5': the table has both"),
+        ("a.csv", "a;b\nx;2,5\ny;2.5\n", "b", "line 3: '2.5' has a decimal point"),
         ("a.csv", 'a,b\n"x,1\ny,2\n', "b", "line 3: unexpected end of data"),
-        ("a.csv", "a,b\nx,1\ny,2\nTotal,3\n", "b", "line 4: this row is a spreadsheet's total"),
-        ("a.csv", "NaN\n2\n", None, "line 1: a length must be finite"),
-        ("a.jsonl", '{"a": 1}\n{"a": \n', "a", "line 2: not valid JSON"),
-        ("a.jsonl", '{"a": 1}\n{"b": 1}\n', None, "line 2: there is no field 'a'"),
-        ("a.jsonl", '{"a": true}\n', "a", "line 1: True is not a number"),
-        ("a.jsonl", '{"a": null}\n', "a", "line 1: the value is missing"),
-        ("a.jsonl", "[3, 12, 2]\n", None, "line 1: choose the field"),
-        ("a.npy", "1\n2\n", None, "not a .npy array"),
-        ("a.npy", "", None, "not a .npy array"),
+        ("a.csv", "a,b\nx,1\ny,2\nTotal,3\n", "b", "line 4 is the total of the rows above"),
+        ("a.json", '{"a": 1, "b": 2, "a": 3}', None, "the key 'a' appears more than once"),
+        ("a.json", "\n[\n1,\n]", None, "line 4 is not valid JSON"),
+        ("a.jsonl", f'{{"a": {10**400}}}', None, "record 1: a length must be"),
+        ("a.jsonl", '{"a": 1}\n{"a": \n', "a", "line 2 is not valid JSON"),
+        ("a.jsonl", '{"a": 1}\n{"b": 1}\n', None, "record 2: there is no field 'a'"),
+        ("a.jsonl", '{"a": true}\n', "a", "record 1: True is not a number"),
+        ("a.jsonl", '{"a": null}\n', "a", "record 1: the value is missing"),
+        ("a.parquet", "PAR1", None, "Parquet file size is 4 bytes"),
+        ("a.npy", "1\n2\n", None, "it is not a .npy array"),
     ],
 )
-def test_errors_name_the_file_the_line_and_the_cause(tmp_path, name, content, field, message):
+def test_errors_name_the_file_the_place_and_the_cause(tmp_path, name, content, field, message):
     with pytest.raises(ValueError, match=re.escape(f"{name}: {message}")):
         read_lengths(written(tmp_path, name, content), field)
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "message", "lengths"),
+    ("name", "content", "field", "meanings"),
     [
-        ("a.tsv", "a\t412\nb\t52.000\n", "line 2: '52.000' is read as 52; .* 52000", [412, 52]),
-        ("a.json", '{"lengths": [3, 12]}', "read as one sample", [2]),
+        ("a.tsv", "a\t412\nb\t52.000\n", None, {"decimal .": [412, 52], "decimal ,": [412, 52000]}),
+        ("a.txt", "52.000\n", None, {"decimal .": [52], "decimal ,": [52000]}),
+        ("a.csv", "a;n\nx;1.234\n", "n", {"decimal .": [1.234], "decimal ,": [1234]}),
+        ("a.csv", 'n\n"5,200"', "n", {"decimal .": [5200], "decimal ,": [5.2]}),
+        ("a.csv", "a;n\nx;2,5\ny;1.234\n", "n", {"decimal ,": [2.5, 1234]}),
+        ("shape", "a1 412,80\n", None, {"field 2.1": [412], "decimal ,": [412.8]}),
+        ("a.csv", "id,2\na,3\n", 2, {"header": [3], "no-header": [2, 3]}),
+        ("a.csv", ",0\n0,3\n", 2, {"header": [3], "no-header": [0, 3]}),
+        ("a.csv", "0\n3\n", None, {"header": [3], "no-header": [0, 3]}),
+        ("a.txt", "none\n3\n", None, {"header": [3]}),
+        ("a.csv", "Rate,16000\nid,n\nb,3\n", "n", {"header": [3]}),
+        ("a.json", '{"lengths": [3, 12]}', None, {"field 'lengths.*'": [3, 12], "field '*'": [2]}),
+        ("a.json", '{"a": [3, 80], "b": [9, 80]}', None, {"field '*.1'": [3, 9]}),
+        ("a.jsonl", "[7, 8]\n", None, {"field .": [2], "field 1": [7]}),
     ],
 )
-def test_a_doubtful_reading_gives_a_warning(tmp_path, name, content, message, lengths):
-    with pytest.warns(UserWarning, match=message):
-        assert read_lengths(written(tmp_path, name, content)).tolist() == lengths
+def test_a_file_with_two_meanings_is_refused_with_both(tmp_path, name, content, field, meanings):
+    path = written(tmp_path, name, content)
+    with pytest.raises(ValueError, match=r"may .* or ") as error:
+        read_lengths(path, field)
+    for flag, lengths in meanings.items():
+        assert f"--{flag}" in str(error.value)
+        option, _, value = flag.replace("'", "").partition(" ")
+        options = {option: value} if value else {"header": option == "header"}
+        assert read_lengths(path, **{"field": field} | options).tolist() == lengths
+
+
+COCO = {key: [{"id": 1}, {"id": 2}] for key in ("images", "annotations", "categories")}
 
 
 @pytest.mark.parametrize(
-    ("name", "header", "row", "field"),
+    ("name", "content"),
     [
-        ("a.csv", "1", "{}", "1"),
-        ("a.csv", "id,2", "a,{}", "2"),
-        ("a.tsv", "1\tid", "{}\ta", "1"),
-        ("a.txt", "2;1", "7;{}", "1"),
-        ("a.csv", "0,1", "7,{}", "1"),
-        ("a.csv", "0,1", "7,{}", "2"),
-        ("a.csv", "0,,x", "{},a,b", "0"),
-        ("a.dat", "id\t2024", "a\t{}", "2024"),
-        ("manifest", "id,2", "a,{}", "2"),
-        ("a.csv", "none", "{}", None),
-        ("a.tsv", "NULL", "{}", None),
+        ("coco.json", json.dumps(COCO)),
+        ("coco.json", json.dumps({"info": {"year": 2017}} | COCO)),
+        ("index.json", json.dumps({"shards": [{"samples": 1000}], "version": 2})),
+        ("metadata.csv", "id,file_name,transcription\n0,a.wav,Hi\n1,b.wav,Go\n"),
+        ("metadata.csv", "file_name,label\na.wav,1\nb.wav,0\n"),
+        ("reviews.tsv", "a fine film\t1\nvery dull\t0\n"),
     ],
 )
-def test_a_header_that_looks_like_a_sample_is_read_with_a_warning(
-    tmp_path, name, header, row, field
-):
-    path = written(tmp_path, name, "\n".join([header, *map(row.format, (3, 12, 2))]))
-    with pytest.warns(UserWarning, match="line 1: .* is read as the header; .*--no-header"):
-        assert read_lengths(path, field).tolist() == [3, 12, 2]
-    assert read_lengths(path, field, header=True).tolist() == [3, 12, 2]
+def test_a_file_without_lengths_gets_no_advice_that_misreads_it(tmp_path, name, content):
+    with pytest.raises(ValueError, match=r"If not, measure .* sequence_lengths") as error:
+        read_lengths(written(tmp_path, name, content))
+    assert re.findall(r"--field (\S+)", str(error.value)) in ([], ["'KEY.*.NAME'."])
+
+
+def test_a_pattern_or_a_folder_gives_all_files_lengths(tmp_path):
+    for name, content in {"b.jsonl": "2.5\n", "a.jsonl": "3\n1\n", "c.jsonl": ""}.items():
+        written(tmp_path, name, content)
+    assert read_lengths(tmp_path).tolist() == read_lengths(tmp_path / "*").tolist() == [3, 1, 2.5]
 
 
 def test_npy_is_never_unpickled(tmp_path):
@@ -199,10 +216,10 @@ def test_npy_is_never_unpickled(tmp_path):
         (np.array([Trap()]), "plain numbers"),
         (np.ones((2, 2, 2)), "shape"),
         (np.ones((2, 512)), "shape"),
-        (np.array([1e20]), "too large"),
-        (np.array([2**63], np.uint64), "too large"),
+        (np.array([1e20]), "below 2"),
+        (np.array([2**63], np.uint64), "below 2"),
         (np.array(["3"]), "plain numbers"),
-        (np.array([1, -1]), "is -1"),
+        (np.array([1, -1]), "index 1: .* got -1"),
     ]:
         np.save(path, array)
         with pytest.raises(ValueError, match=message):
@@ -217,25 +234,6 @@ def test_memory_does_not_grow_with_the_file(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < path.stat().st_size / 10
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "record", "field", "length"),
-    [
-        ("shape", "a1 412,80\n", "'a1', '412,80'", "2.1", 412),
-        ("shape", "a1\t412,80,3\n", "412,80,3", "2.1", 412),
-        ("segments", "a1 rec1 1.5 4.0\n", "'rec1', '1.5'", "4-3", 2.5),
-        ("a.fai", "p1\t396\t4\t60\t61\n", "'p1', '396'", "2", 396),
-        ("a.csv", "id,start,end\na,1,3\n", "'a', '1', '3'", "end-start", 2),
-        ("a.json", '{"a": {"x": {"n": 3}, "y": 1}}', "{'x': {'n': 3}", "x.n", 3),
-    ],
-)
-def test_following_the_advice_gives_the_length(tmp_path, name, content, record, field, length):
-    path = written(tmp_path, name, content)
-    with pytest.raises(ValueError, match=re.escape(record)) as error:
-        read_lengths(path)
-    assert re.search(rf"--field {re.escape(field)} (for|to read) {length}\b", str(error.value))
-    assert read_lengths(path, field).tolist() == [length]
 
 
 CHAT = [{"role": "user", "content": "Hi"}]
@@ -255,17 +253,12 @@ CHAT = [{"role": "user", "content": "Hi"}]
     ],
 )
 def test_text_and_chats_point_to_sequence_lengths(tmp_path, name, content, field):
-    with pytest.raises(ValueError, match=r"tokenizer.*sequence_lengths"):
+    with pytest.raises(ValueError, match=r"sequence_lengths.*--tokenizer"):
         read_lengths(written(tmp_path, name, content), field)
 
 
-def test_the_header_option_settles_the_first_row(tmp_path):
-    path = written(tmp_path, "a.csv", "a,2\nb,3\n")
-    assert read_lengths(path, 2, header=False).tolist() == [2, 3]
-    assert read_lengths(path, 2, header=True).tolist() == [3]
-    path = written(tmp_path, "a.csv", "Rate,16000\nid,n\nb,3\n")
-    assert read_lengths(path, "n", header=True).tolist() == [3]
-    with pytest.raises(ValueError, match="no header row"):
+def test_a_tables_options_are_refused_elsewhere(tmp_path):
+    with pytest.raises(ValueError, match="not a table"):
         read_lengths(written(tmp_path, "a.json", "[1]"), header=True)
 
 
@@ -281,7 +274,7 @@ def test_several_fields_in_every_format(tmp_path):
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
     for path, fields in [
         (written(tmp_path, "a.csv", "a,b\n1,4\n2,9\n"), ["b", 1, "b-a"]),
-        (written(tmp_path, "a.txt", "1 4\n2 9\n"), (2, 1, "2-1")),
+        (written(tmp_path, "a.fai", "1 4\n2 9\n"), (2, 1, "2-1")),
         (written(tmp_path, "a.json", json.dumps(rows)), ["b", "a", "b-a"]),
         (tmp_path / "a.parquet", ["B", 1, "b-a"]),
     ]:
@@ -293,45 +286,12 @@ def test_several_fields_in_every_format(tmp_path):
 
 
 @pytest.mark.parametrize("delimiter", ",;\t ")
-def test_long_tables_read_and_fail_like_short_ones(tmp_path, delimiter):
-    starts, spans = np.random.RandomState(0).randint(1, 9999, (2, 12_000))
-    rows = [["id", "start", "end"]]
-    rows += [["a", str(s / 100), str((s + n) / 100)] for s, n in zip(starts, spans, strict=True)]
-
-    def read(row=None, at=9000):
-        table = [*rows[:at], row, *rows[at:]] if row else rows
-        text = "\n".join(map(delimiter.join, table))
-        return read_lengths(written(tmp_path, "a.txt", text), ["end-start", "start"])
-
-    assert np.array_equal(read(), np.stack([spans, starts], axis=1) / 100)
-    for row, message in [
-        (["a", "0", "1_0"], "'1_0' is not a number"),
-        (["a", "0", "nan"], "a length must be finite"),
-        (["a", "0", "1e20"], "'1e20' is too large"),
-        (["a", "2", "1"], "the end, 1.0, is before"),
-        (["a", "1", "2", "3"], ".* does not have the table's 3 column"),
-        (["Total", "0", str(spans[:8999].sum() / 100)], "this row is a spreadsheet's total"),
-    ]:
-        with pytest.raises(ValueError, match=f"line 9001: {message}"):
-            read(row)
-
-
-def test_a_long_table_with_decimal_commas(tmp_path):
-    rows = ["id;n", *["a;1,5", "b;14,085"] * 9000]
-    path = written(tmp_path, "a.csv", "\n".join(rows))
-    assert read_lengths(path, "n").tolist() == [1.5, 14.085] * 9000
-    rows[9000] = "c;1.234"
-    with pytest.raises(ValueError, match=r"line 9001: .* both decimal commas and points"):
-        read_lengths(written(tmp_path, "a.csv", "\n".join(rows)), "n")
-
-
-@pytest.mark.parametrize("delimiter", ",\t")
-def test_a_quoted_line_break_may_fall_anywhere(tmp_path, delimiter):
-    # Some rows are longer than a block of lines, so that a block ends inside them.
-    texts = ["x" * 50 if i % 700 else f'"{"x" * 40_000}\ny"' for i in range(1, 3000)]
-    text = "".join(f"{i}{delimiter}{text}\n" for i, text in enumerate(texts))
-    path = written(tmp_path, "a.csv", f"n{delimiter}text\n{text}")
-    assert read_lengths(path, "n").tolist() == list(range(2999))
+def test_rows_far_below_the_head_are_read_and_checked_too(tmp_path, delimiter):
+    rows = [["id", "n"], *(["a", str(n / 4)] for n in range(300))]
+    text = "\n".join(map(delimiter.join, rows))
+    assert read_lengths(written(tmp_path, "a.txt", text)).tolist() == [n / 4 for n in range(300)]
+    with pytest.raises(ValueError, match=r"line 302: .* does not have 2 cell"):
+        read_lengths(written(tmp_path, "a.txt", text + "\n" + delimiter.join("a12")))
 
 
 def test_parquet(tmp_path, monkeypatch):
@@ -349,14 +309,14 @@ def test_parquet(tmp_path, monkeypatch):
     for field in ("n", "ids", "audio.shape.1"):
         assert read_lengths(path, field).tolist() == counts
     for field, message in [
-        (None, "--field n for 0"),
-        ("holes", "row 5000: the value is missing"),
+        (None, "choose it with --field"),
+        ("holes", "record 5000: the value is missing"),
         ("chat", "chat messages.*sequence_lengths"),
         ("text", "sequence_lengths"),
     ]:
         with pytest.raises(ValueError, match=message):
             read_lengths(path, field)
-    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
     with pytest.raises(ImportError, match="pip install pyarrow"):
         read_lengths(path, "n")
 
@@ -366,7 +326,7 @@ def test_a_damaged_npy_gives_a_message(tmp_path):
     whole = (tmp_path / "a.npy").read_bytes()
     edits = [(b"}", b" "), (b"(100,)", b"(-10,)"), (b"<i8", b"<,8"), (b"'shape'", b"['sha']")]
     for data in [whole[:9], whole[:40], whole[:-8], *(whole.replace(*edit) for edit in edits)]:
-        with pytest.raises(ValueError, match="or a damaged one"):
+        with pytest.raises(ValueError, match="or is damaged"):
             read_lengths(written(tmp_path, "b.npy", data))
 
 

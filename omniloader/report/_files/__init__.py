@@ -1,1 +1,0 @@
-"""The parts of `read_lengths`: one module for each kind of file, and what they share."""
