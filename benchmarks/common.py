@@ -1,6 +1,8 @@
 """Lengths, timing and tables for the benchmarks."""
 
 import argparse
+import ast
+import sysconfig
 import time
 import tracemalloc
 from pathlib import Path
@@ -67,3 +69,14 @@ def header(title, *columns):
 
 def row(*cells):
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def docstrings():
+    """Return real text that every Python has: the docstrings of its standard library, each once."""
+    texts, root = {}, Path(sysconfig.get_path("stdlib"))
+    for file in sorted(root.rglob("*.py")):
+        if {"site-packages", "test", "tests", "idle_test"}.isdisjoint(file.relative_to(root).parts):
+            for node in ast.walk(ast.parse(file.read_bytes())):
+                if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+                    texts[ast.get_docstring(node)] = None
+    return list(filter(None, texts))

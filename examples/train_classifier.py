@@ -91,7 +91,7 @@ class Classifier(nn.Module):
 
 
 def steps_of_a_loader(samples, model, epochs, seed):
-    """Each step is STEP_SIZE random samples over all ranks, in micro-batches with little padding."""
+    """A step is STEP_SIZE random samples over all ranks, in micro-batches with little padding."""
     loader = Loader(samples, Budget(BUDGET), step_size=STEP_SIZE, pad_id=PADDING, seed=seed)
     for _ in range(epochs):
         yield from loader.steps(mean_over="samples", model=model)

@@ -71,7 +71,10 @@ def default_key(sample: Any) -> str | int | None:
 def seeded(seed: int) -> Iterator[None]:
     """Seed Python's, NumPy's and torch's global generators, and put them back afterwards."""
     generator = torch.default_generator  # torch.manual_seed would seed the GPUs' too
-    before = random.getstate(), np.random.get_state(legacy=False), generator.get_state()
+    pythons, torchs = random.getstate(), generator.get_state()
+    numpys: Any = np.random.get_state(legacy=False)
+    if (key := numpys["state"].get("key")) is not None:
+        numpys["state"]["key"] = key.tolist()  # NumPy sets a list twenty times as fast
     random.seed(seed)
     # NumPy and torch fill their twisters alike, so one seed would give both the same numbers.
     np.random.seed(seed ^ 0x9E3779B9)
@@ -79,9 +82,9 @@ def seeded(seed: int) -> Iterator[None]:
     try:
         yield
     finally:
-        random.setstate(before[0])
-        np.random.set_state(before[1])
-        generator.set_state(before[2])
+        random.setstate(pythons)
+        np.random.set_state(numpys)
+        generator.set_state(torchs)
 
 
 def read_samples(dataset: Any, indices: list[int]) -> Iterable[Any]:

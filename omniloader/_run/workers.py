@@ -11,6 +11,7 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -55,7 +56,8 @@ class Work(Dataset[Any]):
         """Return the batch, and the positions in `job` of the samples that are `None`."""
         if not job.samples:
             return None, []
-        with seeded(epoch_seed(self.seed, epoch or 0, f"batch {job.number}")):
+        # An odd step gives every batch of an epoch another seed.
+        with seeded((_first_seed(self.seed, epoch or 0) + job.number * 0x9E3779B1) % 2**32):
             samples = self.fetch(job.samples, epoch)
             if self.load:
                 samples = [self._load(*each) for each in zip(job.indices, samples, strict=True)]
@@ -240,6 +242,11 @@ class _Tasks:
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.tasks())
+
+
+@lru_cache(maxsize=8)
+def _first_seed(seed: int, epoch: int) -> int:
+    return epoch_seed(seed, epoch, "augmentation")
 
 
 def _loaded(job: Job, batch: Any, gaps: list[int]) -> Loaded:
