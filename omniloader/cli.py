@@ -3,14 +3,12 @@
 import argparse
 import json
 import sys
-import warnings
 from collections.abc import Sequence
 from dataclasses import asdict
 from importlib.util import find_spec
 
-from omniloader.report._code import File
 from omniloader.report._job import Job
-from omniloader.report.reading import read_lengths
+from omniloader.report._sources import read_source
 from omniloader.report.tuning import compare
 
 __all__ = ["main"]
@@ -21,35 +19,28 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
         _tune(args)
-    except OSError as error:
-        problem = f"{error.filename or args.file}: {error.strerror or error}"
-    except (ValueError, ImportError) as error:
-        problem = str(error)
-    else:
-        return 0
-    print(f"omniloader: {problem}", file=sys.stderr)
-    return 1
+    except (OSError, ValueError, TypeError, ImportError, RuntimeError) as error:
+        print(f"omniloader: {error}", file=sys.stderr)
+        return 1
+    return 0
 
 
 def _tune(args: argparse.Namespace) -> None:
     if args.plot and find_spec("matplotlib") is None:
         raise ValueError("--plot needs matplotlib: pip install matplotlib")
-    with warnings.catch_warnings(record=True) as doubts:
-        warnings.simplefilter("always", UserWarning)
-        lengths = read_lengths(args.file, args.field, header=args.header)
-    for doubt in doubts:
-        print(f"omniloader: warning: {args.file}: {doubt.message}", file=sys.stderr)
+    lengths, data = read_source(args)
     job = Job.of(
         lengths,
         args.batch_size,
         args.max_tokens,
+        args.step_size,
         args.ranks,
         args.seed,
         args.quadratic,
         args.window,
         args.estimate_from,
     )
-    result = compare(job, File(args.file, args.field, args.header))
+    result = compare(job, data)
     if args.plot:
         from omniloader.report._plot import draw
 
@@ -62,17 +53,25 @@ def _parser() -> argparse.ArgumentParser:
         return int(text) if text.isdigit() else float(text)
 
     parser = argparse.ArgumentParser("omniloader", description="Batching for variable lengths.")
-    summary = "Compare batching settings on a file of lengths, and recommend one."
+    summary = "Compare batching settings on your data or its lengths, and print a Loader."
     commands = parser.add_subparsers(dest="command", required=True)
     add = commands.add_parser("tune", help=summary, description=summary).add_argument
-    add("file", metavar="FILE", help="a table, .json, .jsonl, .npy or .parquet; text may be .gz")
+    add(
+        "file",
+        metavar="FILE",
+        help="a path, pattern or URL of a corpus, a token file, a table or a .npy file",
+    )
     add("--batch-size", type=int, default=32, help="samples in one rank's batch (default: 32)")
     add(
         "--field",
         action="append",
-        help="where the length is: a name, a column's number from 1, a dotted path such as "
-        "audio.duration, or end-start; repeat it for several fields",
+        help="where the length or the text is: a name, a column's number from 1, a dotted path "
+        "such as audio.duration, or end-start; repeat it for several fields",
     )
+    add("--tokenizer", metavar="NAME", help="tokenize text or chat messages (needs transformers)")
+    add("--dtype", help="the type of a flat token file, such as uint16")
+    add("--eos", type=int, help="the token that ends a document")
+    add("--decimal", choices=[".", ","], metavar="MARK", help="a table's decimal mark: . or ,")
     add(
         "--header",
         action=argparse.BooleanOptionalAction,
@@ -85,6 +84,7 @@ def _parser() -> argparse.ArgumentParser:
         help="also try token budgets and packing with this limit, in the unit of the lengths; "
         "repeat it to give each field its own",
     )
+    add("--step-size", type=int, help="recommend steps of so many samples, over all ranks")
     add("--ranks", type=int, help="also show how long this many ranks wait for each other")
     add(
         "--quadratic",
@@ -93,7 +93,11 @@ def _parser() -> argparse.ArgumentParser:
         help="count attention too: a length n costs n + n**2 / Q; for a transformer, Q is about "
         "6 times the hidden size",
     )
-    add("--window", type=int, help="measure a StreamLoader with this window, not the samplers")
+    add(
+        "--window",
+        type=int,
+        help="measure a stream with this window; only a part of a corpus is then read",
+    )
     add(
         "--estimate-from",
         type=int,

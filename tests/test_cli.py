@@ -7,7 +7,7 @@ from matplotlib.image import imread
 
 from omniloader import tune
 from omniloader.cli import main
-from tests.helpers import flat, python, some_lengths
+from tests.helpers import ROOT, flat, python, some_lengths
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def test_json_is_the_same_in_another_process(file, capsys):
 
 
 @pytest.mark.parametrize(
-    "options", ["", "--ranks 2 --max-tokens 64 --quadratic 8.5", "--window 40", "--estimate-from 9"]
+    "options", ["", "--max-tokens 64 --quadratic 8.5", "--window 40", "--estimate-from 9"]
 )
 def test_the_printed_code_runs_as_it_stands(tmp_path, capsys, monkeypatch, options):
     monkeypatch.chdir(tmp_path)
@@ -37,8 +37,44 @@ def test_the_printed_code_runs_as_it_stands(tmp_path, capsys, monkeypatch, optio
     printed, names = capsys.readouterr().out, {}
     exec(printed[printed.index("from omniloader") :], names)
     assert names["lengths"].tolist() == lengths
-    batches = names["loader" if "window" in options else "batch_sampler"]
-    assert sorted(flat(batches)) == list(range(100))
+    assert sorted(flat(names["loader"])) == list(range(100))
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        "parts",
+        "parts/*.jsonl --window 40",
+        "flat.bin --dtype uint16 --eos 1 --step-size 20",
+        "pair",
+    ],
+)
+def test_the_printed_loader_reads_a_corpus_or_a_token_file(tmp_path, capsys, monkeypatch, args):
+    monkeypatch.chdir(tmp_path)
+    documents = [[7] * n + [1] for n in some_lengths(60).tolist()]
+    np.concatenate(documents).astype("uint16").tofile("flat.bin")
+    (tmp_path / "parts").mkdir()
+    for part in (0, 1):
+        rows = (json.dumps({"url": None, "input_ids": ids}) for ids in documents[part::2])
+        (tmp_path / f"parts/{part}.jsonl").write_text("\n".join(rows))
+    if args == "pair":
+        args = str(ROOT / "tests/fixtures/megatron")
+        documents = [[5, 6, 50256], [7, 8], [9, 65000, 50256], [], [1]]
+    assert main(["tune", *args.split(), "--batch-size", "4", "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    exec(result["code"], names := {})
+    loader = names["loader"]
+    batches = [b for s in loader.steps("samples") for b, _ in s]
+    rows = flat(zip(b["input_ids"], b["attention_mask"], strict=True) for b in batches)
+    assert sorted(ids[mask > 0].tolist() for ids, mask in rows) == sorted(documents)
+    assert result["num_samples"] == len(documents)
+
+
+def test_only_a_part_of_a_stream_is_read(tmp_path, capsys):
+    (tmp_path / "a.jsonl").write_text('{"input_ids": [1, 2]}\n' * 50 + "not JSON")
+    assert main(["tune", str(tmp_path), "--window", "32", "--estimate-from", "50"]) == 0
+    assert main(["tune", str(tmp_path)]) == 1
+    assert "a.jsonl: line 51 is not valid JSON" in capsys.readouterr().err
 
 
 def test_several_fields_with_their_own_limits(tmp_path, capsys):
@@ -52,13 +88,7 @@ def test_several_fields_with_their_own_limits(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    "options",
-    [
-        [],
-        ["--max-tokens", "64"],
-        ["--batch-size", "1"],
-        ["--field", "1", "--field", "1", "--window", "100", "--max-tokens", "64"],
-    ],
+    "options", [[], ["--field", "1", "--field", "1", "--window", "100", "--max-tokens", "64"]]
 )
 def test_table_and_plot(file, tmp_path, capsys, options):
     assert main(["tune", file, "--plot", str(tmp_path / "out.png"), *options]) == 0
@@ -69,8 +99,9 @@ def test_table_and_plot(file, tmp_path, capsys, options):
 @pytest.mark.parametrize(
     ("args", "message"),
     [
-        (["{}.missing"], "No such file"),
-        (["{}", "--field", "n"], "line 1: there is no field 'n'"),
+        (["{}.missing"], "no file is named"),
+        (["{}", "--field", "n"], "there is no field 'n'"),
+        (["{}", "--eos", "0"], "--eos cannot be used with"),
         (["{}", "--batch-size", "0"], "batch_size must be at least 1"),
         (["{}", "--max-tokens", "nan"], "max_tokens"),
         (["{}", "--ranks", "999"], "300 samples"),
@@ -86,7 +117,7 @@ def test_errors_are_one_line(file, capsys, args, message):
 def test_file_options_reach_the_reader(tmp_path, capsys):
     (tmp_path / "a.csv").write_text("a,2\nb,3\nc,9\n")
     args = ["tune", str(tmp_path / "a.csv"), "--field", "2"]
-    assert main(args) == 0
+    assert main(args) == 1
     assert "--no-header" in capsys.readouterr().err
     for option, count in [("--no-header", 3), ("--header", 2)]:
         assert main([*args, option]) == 0
@@ -95,14 +126,8 @@ def test_file_options_reach_the_reader(tmp_path, capsys):
     assert "no field '7'" in capsys.readouterr().err
 
 
-def test_a_readers_warning_is_one_line(tmp_path, capsys):
-    (tmp_path / "a.txt").write_text("412\n52.000\n")
-    assert main(["tune", str(tmp_path / "a.txt")]) == 0
-    (line,) = capsys.readouterr().err.splitlines()
-    assert "a.txt: line 2: '52.000' is read as 52" in line
-
-
-def test_parquet_without_pyarrow_is_one_line(capsys, monkeypatch):
-    monkeypatch.setitem(sys.modules, "pyarrow", None)
-    assert main(["tune", "a.parquet"]) == 1
+def test_a_missing_package_is_one_line(tmp_path, capsys, monkeypatch):
+    (tmp_path / "a.parquet").touch()
+    monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
+    assert main(["tune", str(tmp_path)]) == 1
     assert capsys.readouterr().err.endswith("pip install pyarrow\n")

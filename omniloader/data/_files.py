@@ -31,7 +31,7 @@ def needs(module: str, what: str) -> Any:
         return import_module(module)
     except ImportError as error:
         package = module.partition(".")[0].replace("fsspec", "'fsspec[http]'")
-        raise ImportError(f"reading {what} needs a package: pip install {package}") from error
+        raise ImportError(f"reading {what} needs another package: pip install {package}") from error
 
 
 def is_url(path: str) -> bool:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain, zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,35 +15,44 @@ from omniloader._checks import (
     whole_number,
     whole_number_or_none,
 )
+from omniloader._core.balancing import cut_step
 from omniloader._core.costs import Cost
-from omniloader._core.plan import Plan, field_sum, offsets_of, widened
+from omniloader._core.plan import Plan, chained, field_sum, offsets_of, widened
+from omniloader._core.planner import Planner
 from omniloader._core.policies import Buckets, Budget, Packs, as_token_limits
 from omniloader.report._measures import whole_epoch
-from omniloader.sampling.bucketing import LengthBucketBatchSampler
-from omniloader.sampling.budgets import TokenBudgetBatchSampler
-from omniloader.sampling.distributed import DistributedBatchSampler
-from omniloader.sampling.packing import PackingBatchSampler
-from omniloader.sampling.streams import ShuffledSampler
-from omniloader.streaming.loader import StreamLoader
+from omniloader.sampling import DistributedBatchSampler, PlannedBatchSampler, ShuffledSampler
 
-SAMPLERS: dict[str, Any] = {
-    "random": LengthBucketBatchSampler,
-    "bucket": LengthBucketBatchSampler,
-    "budget": TokenBudgetBatchSampler,
-    "packing": PackingBatchSampler,
-}
-POLICIES: dict[str, Any] = {"bucket": Buckets, "budget": Budget, "packing": Packs}
+POLICIES: dict[str, Any] = {"steps": Budget, "bucket": Buckets, "budget": Budget, "packing": Packs}
 
-_BUCKET_POOLS = (2, 5, 10, 20, 50, 100, 200, 500, 1000, 10_000)  # in batches
-_BUDGET_POOLS = (10, 30, 100, 1000)
+_POOL_BATCHES = 100  # as Loader pools Buckets
+_WINDOWS = {"bucket": (2, 5, 10, 20, 50), "budget": (10, 30, 100, 1000)}  # in batches
+_MOST_WINDOWS = 500  # with more, repeats are near zero already, and measuring is slow
+_MOST_STEPS = 500
 _MOST_SAMPLES = 2_000_000
-_MOST_STREAMED = 100_000  # a stream handles its samples one by one, which is slower
 _CHUNK = 2**20
 
 
 class Setting(NamedTuple):
     kind: str
     options: dict[str, Any]
+
+    @property
+    def of_policy(self) -> dict[str, Any]:
+        names = ("batch_size", "max_tokens", "oversize")
+        return {name: value for name, value in self.options.items() if name in names}
+
+
+class Epoch(NamedTuple):
+    """All ranks' batches in order. A batch's turn is `step * ranks + rank`."""
+
+    plan: Plan
+    turns: Array
+
+
+def stream_sample(window: int, ranks: int | None) -> int:
+    """Return how many of a stream's samples are measured by default."""
+    return max(100_000, 2 * window * (ranks or 1))
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,10 +61,11 @@ class Job:
 
     lengths: Array
     num_samples: int
-    longest: Array  # of all samples, as an array with one row
+    longest: Array  # of all samples, in each field
     oversize: int
     batch_size: int
     max_tokens: float | tuple[float, ...] | None
+    step_size: int | None
     ranks: int | None
     seed: int
     quadratic: float | None
@@ -68,31 +77,39 @@ class Job:
         lengths: ArrayLike,
         batch_size: int,
         max_tokens: Any,
+        step_size: int | None,
         ranks: int | None,
         seed: int,
         quadratic: float | None,
         window: int | None,
         estimate_from: int | None,
     ) -> "Job":
-        array = as_lengths(lengths)
+        sample = array = as_lengths(lengths)
         if not len(array):
             raise ValueError("lengths is empty; give one length for each sample")
         batch_size, seed = whole_number("batch_size", batch_size), whole_number("seed", seed, 0)
         ranks, window = whole_number_or_none("ranks", ranks), whole_number_or_none("window", window)
         if window and window < batch_size:
             raise ValueError(f"window={window} cannot fill a batch of {batch_size}; raise it")
+        if (step_size := whole_number_or_none("step_size", step_size)) and window:
+            raise ValueError("a stream has no step_size; leave out that, or window")
         most = whole_number_or_none("estimate_from", estimate_from)
-        most = most or (max(_MOST_STREAMED, 2 * window * (ranks or 1)) if window else _MOST_SAMPLES)
-        sample = array
+        most = most or (stream_sample(window, ranks) if window else _MOST_SAMPLES)
         if len(array) > most:
             size = min(len(array), most + -most % (batch_size * (ranks or 1)))  # whole steps
             sample = array[np.sort(ShuffledSampler(len(array), seed, lazy=True).order_at(0)[:size])]
-        _check_steps(len(sample), batch_size, ranks or 1)
+        batches = -(-len(sample) // batch_size)
+        if batches + -batches % (ranks or 1) > len(sample):
+            raise ValueError(
+                f"{len(sample)} samples in batches of {batch_size} cannot give {ranks} ranks the "
+                "same number of batches; use fewer ranks or larger batches"
+            )
         limit = None if max_tokens is None else _limit_for(array, max_tokens)
-        longest, oversize = _longest_and_oversize(array, limit)
+        chunks = np.split(array, range(_CHUNK, len(array), _CHUNK))  # it may be a mapped file
+        oversize = sum(np.count_nonzero(field_sum(c > np.array(limit))) for c in chunks if limit)
         quadratic = None if quadratic is None else positive_number("quadratic", quadratic)
-        facts = widened(sample), len(array), longest, oversize
-        return cls(*facts, batch_size, limit, ranks, seed, quadratic, window)
+        facts = widened(sample), len(array), widened(array.max(axis=0)), int(oversize)
+        return cls(*facts, batch_size, limit, step_size, ranks, seed, quadratic, window)
 
     @property
     def is_sampled(self) -> bool:
@@ -107,46 +124,66 @@ class Job:
         """Yield the settings to try, random batches first."""
         size, limit = {"batch_size": self.batch_size}, dict[str, Any](max_tokens=self.max_tokens)
         limit |= {"oversize": "alone"} if self.oversize else {}
-        # The sample stands for one window of a sampler that is too large to plan at once.
-        window = {"window": len(self.lengths)} if self.is_sampled else {}
-        yield Setting("random", size | {"bucket_multiplier": 1} | window)
+        kinds = {"bucket": size} | ({"budget": limit, "packing": limit} if self.max_tokens else {})
+        yield Setting("random", size | {"bucket_multiplier": 1})
         if self.window:
             windows = [self.window // part for part in (100, 10, 1)]
-            kinds = {"bucket": size} | (
-                {"budget": limit, "packing": limit} if self.max_tokens else {}
-            )
             for kind, options in kinds.items():
-                for each in (each for each in windows if each >= self.batch_size):
-                    yield Setting(kind, options | {"window": each})
+                yield from (
+                    Setting(kind, options | {"window": w}) for w in windows if w >= self.batch_size
+                )
             return
-        pools = [pool for pool in _BUCKET_POOLS if pool * self.batch_size < len(self.lengths)]
-        for pool in (*pools, None):
-            yield Setting("bucket", size | {"bucket_multiplier": pool} | window)
-        if self.max_tokens:
-            typical = max(1, 1 / (np.max(self.lengths.mean(axis=0) / self.max_tokens) or 1))
-            pools = [int(float(f"{pool * typical:.2g}")) for pool in _BUDGET_POOLS]
-            for pool in (*(pool for pool in pools if pool < len(self.lengths)), None):
-                yield Setting("budget", limit | {"pool_size": pool} | window)
-            yield Setting("packing", limit | window)
+        # The sample stands for one window of a dataset that is too large to plan at once.
+        whole = {"window": len(self.lengths)} if self.is_sampled else {}
+        step = {"step_size": self.step_size or self.batch_size * (self.ranks or 1)}
+        yield Setting("steps", (limit if self.max_tokens else self._own_limit()) | step | whole)
+        pools = {"bucket": {"bucket_multiplier": _POOL_BATCHES}, "budget": {"pool_size": None}}
+        for kind, options in kinds.items():
+            options = options | pools.get(kind, {})
+            yield from (Setting(kind, options | {"window": w}) for w in self._windows(kind))
+            yield Setting(kind, options | whole)
 
-    def plan(self, setting: Setting, epoch: int) -> Plan:
-        """Return all ranks' batches in an epoch, step by step."""
-        kind, options = setting
-        if kind == "random" and self.ranks:
-            return self._dealt_by_torch(self.ranks, epoch)
-        options = {name: value for name, value in options.items() if name != "window"}
-        order = ShuffledSampler(len(self.lengths), self.seed)
-        if self.window and kind != "random":
-            policy = POLICIES[kind](**options, cost=self.cost)
-            return self._streamed(order.order_at(epoch)[:], policy, setting, epoch)
-        sampler = SAMPLERS[kind](order, self.lengths, **options, cost=self.cost, seed=self.seed)
-        if self.ranks:
-            sampler = DistributedBatchSampler(sampler, self.ranks, 0)
+    def epoch(self, setting: Setting, epoch: int) -> Epoch:
+        """Return the batches of an epoch. Of steps, the first few hundred stand for all."""
+        (kind, options), ranks, count = setting, self.ranks or 1, len(self.lengths)
+        if kind == "random":
+            return self._dealt_by_torch(ranks, epoch)
+        policy, window = POLICIES[kind](**setting.of_policy, cost=self.cost), options.get("window")
+        order = ShuffledSampler(count, self.seed, lazy=bool(window and window < count))
+        if kind == "steps":
+            size, planner = options["step_size"], Planner(self.lengths, policy)
+            drawn = order.order_at(epoch)[: size * _MOST_STEPS]
+            steps = np.split(drawn, range(size, len(drawn), size))
+            shares = [share for step in steps for share in cut_step(planner, step, ranks)]
+            # Loader lets the ranks take turns at the shares, which changes no figure.
+            batches = [(b, turn) for turn, share in enumerate(shares) for b in share if len(b)]
+            return _epoch_of(*zip(*batches, strict=True))
+        pool = _POOL_BATCHES * self.batch_size if kind == "bucket" else None
+        if self.window:  # each rank of a stream sorts a window of its own
+            pool = options["window"] - options["window"] % (self.batch_size if pool else 1)
+            window = max(pool * ranks, count // _MOST_WINDOWS // pool * pool)
+        sampler: Any = PlannedBatchSampler(
+            order, self.lengths, policy, pool_size=pool, window=window, seed=self.seed
+        )
+        sampler = DistributedBatchSampler(sampler, ranks, 0, balance=ranks > 1)
         sampler.set_epoch(epoch)
-        (plan,) = whole_epoch(sampler.runner)
-        return plan
+        plan = chained([part.joined() for part in whole_epoch(sampler.runner)])
+        return Epoch(plan, np.arange(len(plan)))
 
-    def _dealt_by_torch(self, ranks: int, epoch: int) -> Plan:
+    def _own_limit(self) -> dict[str, Any]:
+        """Without `max_tokens`, a micro-batch may hold half of a random batch's tokens."""
+        limit = np.maximum(self.lengths.mean(axis=0) * self.batch_size / 2, self.longest)
+        return {"max_tokens": as_token_limits(np.ceil(limit).clip(1).astype(int))}
+
+    def _windows(self, kind: str) -> list[int]:
+        batch = float(self.batch_size)
+        if kind != "bucket":
+            batch = max(1, 1 / (np.max(self.lengths.mean(axis=0) / self.max_tokens) or 1))
+        sizes = [each * batch for each in _WINDOWS.get(kind, ()) if each >= 2 * (self.ranks or 1)]
+        sizes = sizes if kind == "bucket" else [float(f"{size:.2g}") for size in sizes]
+        return [int(size) for size in sizes if 1 < len(self.lengths) / size <= _MOST_WINDOWS]
+
+    def _dealt_by_torch(self, ranks: int, epoch: int) -> Epoch:
         """Return the batches that a `DistributedSampler` and a `DataLoader` give every rank."""
         dataset: Any = self.lengths
         sampler: Any = DistributedSampler(dataset, 1, 0, seed=self.seed % 2**63)
@@ -155,38 +192,12 @@ class Job:
         share = -(-len(self.lengths) // ranks)
         shares = np.resize(np.fromiter(sampler, np.int64), (share, ranks)).T
         steps = np.split(shares, range(self.batch_size, share, self.batch_size), axis=1)
-        sizes = np.repeat([step.shape[1] for step in steps], ranks)
-        return Plan(np.concatenate(steps, axis=None), offsets_of(sizes), np.arange(len(sizes)))
-
-    def _streamed(self, order: Array, policy: Any, setting: Setting, epoch: int) -> Plan:
-        """Run each rank's `StreamLoader` over indices. Uneven tails need no process group."""
-        source, lengths, shares = order.tolist(), self.lengths.tolist(), []
-        for rank in range(self.ranks or 1):
-            loader = StreamLoader(
-                source[rank :: self.ranks],
-                policy,
-                lengths.__getitem__,
-                window=setting.options["window"],
-                seed=self.seed,
-                num_replicas=self.ranks or 1,
-                rank=rank,
-                tail="uneven",
-                presharded=True,
-            )
-            loader.set_epoch(epoch)
-            shares.append(list(loader))
-        batches = list(filter(None, chain.from_iterable(zip_longest(*shares))))
-        indices = np.array(list(chain.from_iterable(batches)))
-        return Plan(indices, offsets_of(list(map(len, batches))), np.arange(len(batches)))
+        return _epoch_of([batch for step in steps for batch in step], range(len(steps) * ranks))
 
 
-def _check_steps(samples: int, batch_size: int, ranks: int) -> None:
-    batches = -(-samples // batch_size)
-    if batches + -batches % ranks > samples:
-        raise ValueError(
-            f"{samples} samples in batches of {batch_size} cannot give {ranks} ranks the same "
-            "number of batches; use fewer ranks or larger batches"
-        )
+def _epoch_of(batches: Any, turns: Any) -> Epoch:
+    offsets = offsets_of(list(map(len, batches)))
+    return Epoch(Plan(np.concatenate(batches), offsets, np.arange(len(batches))), np.array(turns))
 
 
 def _limit_for(lengths: Array, max_tokens: Any) -> float | tuple[float, ...]:
@@ -200,13 +211,3 @@ def _limit_for(lengths: Array, max_tokens: Any) -> float | tuple[float, ...]:
             "give one limit, or one for each field"
         )
     return limit
-
-
-def _longest_and_oversize(lengths: Array, limit: Any) -> tuple[Array, int]:
-    """Go through all lengths in chunks, because they may be mapped from a large file."""
-    longest, oversize = [], 0
-    for start in range(0, len(lengths), _CHUNK):
-        chunk = widened(lengths[start : start + _CHUNK])
-        longest.append(chunk[field_sum(chunk).argmax()].copy())
-        oversize += int(np.count_nonzero(field_sum(chunk > limit))) if limit else 0
-    return np.array([max(longest, key=np.sum)]), oversize

@@ -11,6 +11,7 @@ from omniloader.report._job import Job, Setting
 from omniloader.report._results import Trial, TuneResult
 
 _DATA, _PADDING, _BUDGET, _PACKING = "#2f6f9f", "#f2c9a0", "#3f9b6d", "#8a5fa8"
+_STEPS = "#d1662b"
 _BATCHES_SHOWN = 10
 
 
@@ -43,9 +44,9 @@ def _draw_lengths(axes: Axes, lengths: Array) -> None:
 
 
 def _draw_trade(axes: Axes, result: TuneResult) -> None:
-    option = "window" if result.window else "bucket_multiplier"
     for label, kinds, color in (
-        (f"bucketing ({option})", ("random", "bucket"), _DATA),
+        ("bucketing (window)", ("random", "bucket"), _DATA),
+        ("steps", ("steps",), _STEPS),
         ("token budgets", ("budget",), _BUDGET),
         ("packing", ("packing",), _PACKING),
     ):
@@ -54,7 +55,7 @@ def _draw_trade(axes: Axes, result: TuneResult) -> None:
             axes.plot(*zip(*points, strict=True), "o-", color=color, label=label)
     for trial in result.trials:
         if trial.kind in ("random", "bucket"):
-            text = "random" if trial.kind == "random" else trial.options[option]
+            text = "random" if trial.kind == "random" else trial.options.get("window", "")
             point = (trial.repeat_rate, trial.waste)
             axes.annotate(str(text), point, (2, 9), textcoords="offset points", fontsize=8)
     best = result.recommended
@@ -68,7 +69,7 @@ def _draw_trade(axes: Axes, result: TuneResult) -> None:
 
 
 def _draw_batches(axes: Axes, trial: Trial, job: Job) -> None:
-    batches = job.plan(Setting(trial.kind, trial.options), 0).batches()
+    batches = job.epoch(Setting(trial.kind, trial.options), 0).plan.batches()
     for row, batch in zip(range(_BATCHES_SHOWN), batches, strict=False):
         lengths = job.lengths[batch]
         own = np.sort(field_sum(lengths))[::-1]

@@ -11,15 +11,17 @@ class Trial:
     """One setting and its figures. Shares are fractions between 0 and 1.
 
     Attributes:
-        kind: `"random"`, `"bucket"`, `"budget"` or `"packing"`.
-        options: The sampler's keyword arguments, except `cost` and `seed`. For a stream, they are
-            the policy's arguments and the `window`.
+        kind: `"random"`, `"steps"`, `"bucket"`, `"budget"` or `"packing"`.
+        options: The batch sampler's keyword arguments, except `cost` and `seed`. For steps and
+            streams, they are the policy's arguments, and `Loader`'s `step_size` or `window`.
         num_batches: The number of batches in an epoch, over all ranks.
         largest_batch: The padded size of the largest batch.
         waste: The share of the cost that goes to padding. For packs, it is the share of
             `max_tokens` that is left empty, in the fullest field.
         repeat_rate: How often two samples that share a batch share one in the next epoch too.
+            For steps, it is about sharing a step.
         wait: The share of time that ranks wait for the slowest one, or `None` without `ranks`.
+        num_steps: The number of optimizer steps in an epoch.
     """
 
     kind: str
@@ -29,6 +31,7 @@ class Trial:
     waste: float
     repeat_rate: float
     wait: float | None
+    num_steps: int
 
     @property
     def lost(self) -> float:
@@ -38,8 +41,8 @@ class Trial:
     @property
     def name(self) -> str:
         """The kind, and the option that sets this trial apart from the others of its kind."""
-        for option in ("bucket_multiplier", "pool_size", "window"):
-            if option in self.options and self.kind != "random":
+        for option in ("step_size", "window"):
+            if option in self.options:
                 return f"{self.kind}, {option}={self.options[option]}"
         return self.kind
 
@@ -54,8 +57,8 @@ class TuneResult:
         trials: Every setting that was tried, random batches first.
         recommended: The trial to use.
         rule: Why it was chosen.
-        code: Python that builds it as `batch_sampler`, or for a stream as `loader`. The command's
-            code reads your file. The code from `tune` expects the variable `lengths`.
+        code: Python that builds it as `loader`. The command's code reads your file. The code from
+            `tune` expects the variable `lengths`.
         estimated_from: The size of the random sample that was measured, or `None` if all was.
         quadratic: The argument of that name.
         window: The argument of that name.
@@ -81,12 +84,15 @@ class TuneResult:
 
     def _table(self) -> list[str]:
         ranked = self.recommended.wait is not None
-        table = [["  setting", "batches", "largest", "waste", "repeats", *["wait"] * ranked]]
+        table = [
+            ["  setting", "steps", "batches", "largest", "waste", "repeats", *["wait"] * ranked]
+        ]
         for trial in self.trials:
             shares = (trial.waste, trial.repeat_rate, trial.wait)
             table.append(
                 [
                     f"{'*' if trial is self.recommended else ' '} {trial.name}",
+                    f"{trial.num_steps:,}",
                     f"{trial.num_batches:,}",
                     amount(trial.largest_batch),
                     *(f"{share:.1%}" for share in shares if share is not None),
@@ -110,7 +116,7 @@ class TuneResult:
         if self.quadratic:
             notes.append(f"A length n counts as n + n**2 / {self.quadratic} of compute.")
         if self.window:
-            notes.append("The figures assume that the stream gives its samples in random order.")
+            notes.append("The figures are estimates for a stream of these samples in random order.")
         if self.oversize:
             notes.append(
                 f"{self.oversize:,} sample(s) exceed max_tokens, so each gets a batch of its own."

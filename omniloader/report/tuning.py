@@ -1,6 +1,7 @@
 """Compare batching settings on a dataset's lengths, before any training."""
 
 from collections.abc import Sequence
+from math import ceil
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,7 +11,7 @@ from omniloader._checks import Array
 from omniloader._core.costs import Pricing
 from omniloader._core.limits import Limits
 from omniloader._core.plan import Plan, run_numbers
-from omniloader.report._code import File, python_for
+from omniloader.report._code import Data, python_for, stand_in
 from omniloader.report._job import Job, Setting
 from omniloader.report._measures import wasted_share
 from omniloader.report._results import Trial, TuneResult
@@ -25,15 +26,16 @@ def tune(
     batch_size: int,
     *,
     max_tokens: float | Sequence[float] | None = None,
+    step_size: int | None = None,
     ranks: int | None = None,
     seed: int = 0,
     quadratic: float | None = None,
     window: int | None = None,
     estimate_from: int | None = None,
 ) -> TuneResult:
-    """Compare random batches with bucketing, token budgets and packing, and recommend a setting.
+    """Compare random batches with steps, bucketing, token budgets and packing, and recommend one.
 
-    Print the result to see a table, and the code for that setting. The same input always gives
+    Print the result to see a table, and the `Loader` for that setting. The same input always gives
     the same result.
 
     Args:
@@ -41,23 +43,27 @@ def tune(
         batch_size: The number of samples in one rank's batch.
         max_tokens: Also try token budgets and packing with this limit, and recommend a budget.
             For several fields, give one limit for all or one for each.
+        step_size: Recommend steps of so many samples, over all ranks. Without it, the steps that
+            are tried have the size of the random batches' steps.
         ranks: Also measure how long this many ranks wait for each other.
         seed: The seed of the epochs that are measured.
         quadratic: Count attention too: a length `n` then costs `n + n**2 / quadratic`.
-        window: Measure a `StreamLoader` with this window, instead of the batch samplers.
+        window: Estimate the figures of a stream with this window, instead of indexed data.
         estimate_from: With more lengths than this, measure a random sample of about this many.
             The default is 2,000,000. For a stream it is 100,000, or two windows for each rank.
 
     Examples:
         >>> tune(range(1, 1001), batch_size=8).recommended.name
-        'bucket, bucket_multiplier=50'
+        'bucket, window=400'
     """
-    job = Job.of(lengths, batch_size, max_tokens, ranks, seed, quadratic, window, estimate_from)
-    return compare(job)
+    job = Job.of(
+        lengths, batch_size, max_tokens, step_size, ranks, seed, quadratic, window, estimate_from
+    )
+    return compare(job, stand_in("# lengths is what you passed to tune().", [], bool(window)))
 
 
-def compare(job: Job, file: File | None = None) -> TuneResult:
-    """Try every setting. The printed code reads its lengths from `file`, if there is one."""
+def compare(job: Job, data: Data) -> TuneResult:
+    """Try every setting. The printed code begins with `data`."""
     settings = tqdm(list(job.settings()), "Trying settings", leave=False, delay=2)
     trials = [_trial(setting, job) for setting in settings]
     best, rule = _choose(trials, job)
@@ -67,7 +73,7 @@ def compare(job: Job, file: File | None = None) -> TuneResult:
         trials=trials,
         recommended=best,
         rule=rule,
-        code=python_for(Setting(best.kind, best.options), job, file),
+        code=python_for(Setting(best.kind, best.options), job, data),
         estimated_from=len(job.lengths) if job.is_sampled else None,
         quadratic=job.quadratic,
         window=job.window,
@@ -75,30 +81,35 @@ def compare(job: Job, file: File | None = None) -> TuneResult:
 
 
 def _trial(setting: Setting, job: Job) -> Trial:
-    plan, ranks = job.plan(setting, 0), job.ranks or 1
+    (plan, turns), ranks = job.epoch(setting, 0), job.ranks or 1
     pricing, lengths = Pricing(setting.kind == "packing", job.cost), job.lengths[plan.indices]
-    costs = pricing.of_batches(lengths, plan.offsets)[plan.order]
+    costs = pricing.of_batches(lengths, plan.offsets)
     useful, spent = pricing.of_samples(lengths).sum().item(), costs.sum().item()
     if pricing.packed:  # a pack has no padding, so its waste is the room that it leaves empty
         fullness = Limits(pricing, max_tokens=job.max_tokens).fullness(lengths, plan.offsets)
         useful, spent = fullness.sum().item(), np.maximum(fullness, 1).sum().item()
-    slowest = np.maximum.reduceat(costs, np.arange(0, len(costs), ranks))
+    steps = int(turns[-1]) // ranks + 1
+    slowest = np.bincount(turns, costs, steps * ranks).reshape(steps, ranks).max(axis=1)
 
-    sizes = Pricing(pricing.packed).of_batches(lengths, plan.offsets)
-    largest, batches = sizes.max().item(), len(plan)
-    # Two samples share a pool less often in the whole dataset than in the sample.
-    scale = job.num_samples / len(job.lengths)
-    if job.is_sampled:
-        batches = ranks * -(-batches * job.num_samples // (len(job.lengths) * ranks))
-        # The sample may lack the longest length, which decides whether memory runs out.
+    # What was measured may be a part of the data, which may also lack the longest sample.
+    scale = max(1, job.num_samples / len(lengths))
+    largest = Pricing(pricing.packed).of_batches(lengths, plan.offsets).max().item()
+    if scale > 1:
         largest = max(largest, job.longest.sum().item() * setting.options.get("batch_size", 1))
+    if size := setting.options.get("step_size"):
+        steps, batches = -(-job.num_samples // size), round(len(plan) * scale)
+        repeats = min(1, (size - 1) / max(job.num_samples - 1, 1))  # sharing a step is chance
+    else:
+        steps = ceil(round(steps * scale, 6))
+        batches, repeats = steps * ranks, _repeat_rate(plan, job.epoch(setting, 1).plan) / scale
     return Trial(
         *setting,
         num_batches=batches,
         largest_batch=largest,
         waste=wasted_share(useful, spent),
-        repeat_rate=_repeat_rate(plan, job.plan(setting, 1)) / scale,
+        repeat_rate=repeats,
         wait=wasted_share(costs.sum().item(), ranks * slowest.sum().item()) if job.ranks else None,
+        num_steps=steps,
     )
 
 
@@ -114,19 +125,23 @@ def _repeat_rate(plan: Plan, following: Plan) -> float:
 
 def _choose(trials: list[Trial], job: Job) -> tuple[Trial, str]:
     """Return the trial to recommend, and the reason in words."""
-    kinds = ("budget",) if job.max_tokens else ("random", "bucket")
-    eligible = [trial for trial in trials if trial.kind in kinds]
-    if job.window:
+    kind = "steps" if job.step_size else "budget" if job.max_tokens else "bucket"
+    eligible = [trial for trial in trials if trial.kind == kind]
+    if job.step_size:
+        best, rule = eligible[0], "The model learns exactly what random steps would teach it."
+    elif job.window:
         best, rule = eligible[-1], "It uses your window. A smaller one would only save memory."
     else:
         least = min(trial.lost for trial in eligible)
         close = [trial for trial in eligible if trial.lost <= least + _TOLERANCE]
         best = min(close, key=lambda trial: trial.repeat_rate)
         rule = (
-            f"It has the fewest repeats of the {'budgets' if job.max_tokens else 'settings'} whose "
+            f"It has the fewest repeats of the {'budgets' if job.max_tokens else 'buckets'} whose "
             f"{'waste and wait are' if job.ranks else 'waste is'} within {_TOLERANCE * 100:g} "
             "points of the lowest."
         )
+    if not (job.step_size or job.window):
+        rule += "\nChoose steps instead to train exactly as random batches do."
     if job.max_tokens:
         rule += "\nChoose packing instead if your model takes packed rows."
     return best, rule

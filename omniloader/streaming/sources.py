@@ -93,6 +93,19 @@ class Shards:
             tokens = None if tokenize is None else Tokenizing(tokenize, eos)
             self.read, self.seek = _Prepared(read, self.seek, columns or (), tokens, text), True
 
+    def __iter__(self) -> Iterator[Any]:
+        """Yield all samples, shard after shard. `list(shards)` makes a small corpus indexed."""
+        for index in range(len(self.shards)):
+            yield from self.samples(index)
+
+    def samples(self, index: int) -> Iterator[Any]:
+        """Yield the samples of shard number `index`."""
+        shard = self.shards[index]
+        try:
+            yield from self.read(shard, 0) if self.seek else self.read(shard)
+        except Exception as error:
+            raise RuntimeError(f"cannot read shard {self.names[index]}: {error}") from error
+
     @cached_property
     def digest(self) -> str:
         """The number of shards and a checksum of their names, as a state of format 1 has them."""
@@ -148,7 +161,7 @@ def check_source(source: Any) -> None:
             f"source is a one-shot iterator ({type(source).__name__}), but epochs and resuming "
             "read it again; pass the function that makes it, as Shards([argument], function)"
         )
-    can_be_read = isinstance(source, Shards | Iterable) or hasattr(source, "__getitem__")
+    can_be_read = isinstance(source, Iterable) or hasattr(source, "__getitem__")
     if not can_be_read or isinstance(source, str | bytes | Mapping | Set):
         raise TypeError(
             "source must be Shards, a Mix, or an iterable of samples in a fixed order, "

@@ -1,53 +1,38 @@
-"""The code that the tuner prints, under the transformers Trainer."""
+"""The tuner on text, with real tokenizers."""
 
-import numpy as np
+import json
+
 import pytest
-import torch
-from transformers import TrainingArguments
+from transformers import AutoTokenizer
 
-from omniloader import DynamicCollator
 from omniloader.cli import main
-from omniloader.integrations.transformers import BatchSamplerTrainer
-from tests.helpers import at_epoch, flat
 
-pytestmark = pytest.mark.filterwarnings("ignore")
-
-SIZE, EPOCHS = 300, 4
-
-
-class Recorder(torch.nn.Linear):
-    def __init__(self):
-        super().__init__(1, 1)
-        self.seen = []
-
-    def forward(self, labels):
-        self.seen.append(labels.tolist())
-        return {"loss": self.weight.sum()}
+TEXTS = [f"Text {i} goes on" + " and on" * (i % 13) for i in range(40)]
 
 
 @pytest.mark.parametrize(
-    "options",
+    ("name", "key", "options", "end"),
     [
-        "--batch-size 8",
-        "--max-tokens 999 --ranks 2 --quadratic 50",
-        "--max-tokens 999 --estimate-from 60",
+        ("openai-community/gpt2", "text", "", [50256]),
+        ("openai-community/gpt2", "body", "--field body --window 16 --max-tokens 99", [50256]),
+        ("openai-community/gpt2", "messages", "", []),
+        ("sentence-transformers/all-MiniLM-L6-v2", "text", "", []),  # it names no end token
     ],
 )
-def test_the_printed_sampler_trains_for_several_epochs(tmp_path, capsys, options):
-    np.save(tmp_path / "lengths.npy", np.random.RandomState(0).randint(1, 200, SIZE))
-    assert main(["tune", str(tmp_path / "lengths.npy"), *options.split()]) == 0
-    printed, trained, planned = capsys.readouterr().out, {}, {}
-    for names in (trained, planned):
-        exec(printed[printed.index("from omniloader") :], names)
-    trainer = BatchSamplerTrainer(
-        Recorder(),
-        TrainingArguments(tmp_path, num_train_epochs=EPOCHS, use_cpu=True, save_strategy="no"),
-        DynamicCollator(),
-        [{"labels": index} for index in range(SIZE)],
-        train_batch_sampler=trained["batch_sampler"],
-    )
-    trainer.train()
-    epochs = [at_epoch(planned["batch_sampler"], epoch) for epoch in range(EPOCHS)]
-    assert sorted(trainer.model.seen) == sorted(flat(epochs))
-    if "--estimate-from" in options:
-        assert len(set(map(len, epochs))) > 1  # the hard case: the number of batches varies
+def test_the_printed_loader_tokenizes_the_file(tmp_path, capsys, name, key, options, end):
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    tokenizer.chat_template = "{% for message in messages %}{{ message.content }}{% endfor %}"
+    tokenizer.save_pretrained(tmp_path / "tokenizer")
+    values = [[{"role": "user", "content": t}] if key == "messages" else t for t in TEXTS]
+    (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"id": 0, key: v}) for v in values))
+    args = ["tune", str(tmp_path / "a.jsonl"), "--tokenizer", str(tmp_path / "tokenizer")]
+    assert main([*args, "--batch-size", "8", "--json", *options.split()]) == 0
+    result = json.loads(capsys.readouterr().out)
+    exec(result["code"], names := {})
+    served = [
+        ids[mask > 0].tolist()
+        for batch in names["loader"]
+        for ids, mask in zip(batch["input_ids"], batch["attention_mask"], strict=True)
+    ]
+    assert sorted(served) == sorted(ids + end for ids in tokenizer(TEXTS)["input_ids"])
+    assert result["trials"][0]["largest_batch"] == 8 * max(map(len, served))

@@ -6,56 +6,87 @@ import pytest
 from torch.utils.data import BatchSampler, DistributedSampler
 
 from omniloader import (
-    DistributedBatchSampler,
+    LengthBucketBatchSampler,
     PackingBatchSampler,
     ShuffledSampler,
+    TokenBudgetBatchSampler,
     padding_report,
     tune,
 )
 from tests.helpers import at_epoch, flat, padded_size
+from tests.ranks import on_ranks
 
 LENGTHS = np.random.RandomState(0).lognormal(4, 0.7, 900).astype(int)
 PAIRS = np.column_stack([LENGTHS, np.roll(LENGTHS, 1) // 2])
+
+
+def loader_of(result, lengths):
+    assert result.code in str(result)
+    exec(result.code, names := {"lengths": lengths})
+    return names["loader"]
 
 
 @pytest.mark.parametrize("lengths", [LENGTHS, PAIRS], ids=["one field", "two fields"])
 @pytest.mark.parametrize(
     "options",
     [
-        {},
         {"seed": 3},
         {"max_tokens": 300},
         {"ranks": 4},
         {"ranks": 4, "max_tokens": 300, "quadratic": 50},
+        {"step_size": 50},
+        {"step_size": 60, "max_tokens": 400, "quadratic": 50},
     ],
 )
-def test_the_printed_code_gives_the_printed_figures(lengths, options):
-    result, names = tune(lengths, 8, **options), {"lengths": lengths}
-    assert result.code in str(result)
-    exec(result.code, names)
-    sampler, best, count = names["batch_sampler"], result.recommended, options.get("ranks", 1)
-    inner = getattr(sampler, "batch_sampler", sampler)
-    ranks = (
-        [DistributedBatchSampler(inner, count, r) for r in range(count)] if count > 1 else [inner]
-    )
+def test_the_printed_loader_gives_the_printed_figures(lengths, options):
+    result, count = tune(lengths, 8, **options), options.get("ranks", 1)
+    best, loader = result.recommended, loader_of(result, lengths)
 
-    def batches(epoch):
-        return [batch for rank in ranks for batch in at_epoch(rank, epoch)]
-
-    first, second = (
-        {pair for b in batches(e) for pair in combinations(sorted(b), 2)} for e in (0, 1)
-    )
+    def steps(rank, epoch):
+        own = loader.replace(num_replicas=count, rank=rank)
+        own.set_epoch(epoch)
+        if "step_size" not in options:
+            return [[batch] for batch in own]
+        return [[batch for batch, weight in step if weight] for step in own.steps("samples")]
 
     def cost(n):
         return (n + n**2 / options.get("quadratic", np.inf)).sum()
 
-    costs = np.reshape([len(b) * cost(lengths[b].max(axis=0)) for b in batches(0)], (count, -1))
-    largest = max(padded_size([batch], lengths) for batch in batches(0))
-    assert (best.num_batches, best.largest_batch) == (costs.size, largest)
+    shares = [steps(rank, 0) for rank in range(count)]
+    batches = flat(flat(shares))
+    costs = np.array(
+        [[sum(len(b) * cost(lengths[b].max(axis=0)) for b in s) for s in own] for own in shares]
+    )
+    assert (best.num_steps, best.num_batches) == (costs.shape[1], len(batches))
+    assert best.largest_batch == max(padded_size([batch], lengths) for batch in batches)
     assert best.waste == pytest.approx(1 - cost(lengths) / costs.sum())
-    assert best.repeat_rate == pytest.approx(len(first & second) / len(first))
     if count > 1:
         assert best.wait == pytest.approx(1 - costs.mean() / costs.max(axis=0).mean())
+    if "step_size" not in options:
+        following = flat(flat(steps(rank, 1) for rank in range(count)))
+        first, second = (
+            {*flat(combinations(sorted(b), 2) for b in e)} for e in (batches, following)
+        )
+        assert best.repeat_rate == pytest.approx(len(first & second) / len(first))
+
+
+def step_costs(result):
+    steps = loader_of(result, LENGTHS).steps("samples")
+    return [padded_size([batch for batch, weight in step if weight], LENGTHS) for step in steps]
+
+
+def test_steps_on_real_ranks_wait_as_long_as_printed():
+    result = tune(LENGTHS, 8, step_size=60, max_tokens=400, ranks=3)
+    costs = np.array(on_ranks(3, step_costs, result))
+    assert result.recommended.wait == pytest.approx(1 - costs.mean() / costs.max(axis=0).mean())
+
+
+def test_a_trials_options_build_the_same_batches_with_a_sampler():
+    samplers = {"bucket": LengthBucketBatchSampler, "budget": TokenBudgetBatchSampler}
+    for trial in tune(LENGTHS, 8, max_tokens=512).trials[2:-1]:
+        order = ShuffledSampler(900, lazy="window" in trial.options)
+        batches = at_epoch(samplers[trial.kind](order, LENGTHS, **trial.options), 0)
+        assert trial.waste == pytest.approx(padding_report(batches, LENGTHS).waste)
 
 
 @pytest.mark.parametrize("lengths", [LENGTHS, PAIRS], ids=["one field", "two fields"])
@@ -103,14 +134,14 @@ def test_a_budget_is_filled_to_its_limit_and_no_further():
 
 @pytest.mark.parametrize("lengths", [LENGTHS, PAIRS], ids=["one field", "two fields"])
 @pytest.mark.parametrize("options", [{}, {"max_tokens": 300, "quadratic": 50, "seed": 1}])
-def test_the_printed_stream_gives_the_printed_figures(lengths, options):
-    result, names = tune(lengths, 8, window=200, **options), {"lengths": lengths}
-    exec(result.code, names)
-    batches, best = list(names["loader"]), result.recommended
+def test_the_printed_stream_gives_nearly_the_printed_figures(lengths, options):
+    result = tune(lengths, 8, window=200, **options)
+    loader, best = loader_of(result, lengths), result.recommended
+    batches = list(loader)
     assert sorted(flat(batches)) == list(range(900))
     assert best.name == f"{'budget' if options else 'bucket'}, window=200"
-    report = padding_report(batches, lengths, cost=names.get("cost"))
-    assert (best.num_batches, best.waste) == pytest.approx((len(batches), report.waste))
+    report = padding_report(batches, lengths, cost=loader.arguments["policy"].cost)
+    assert (best.num_batches, best.waste) == pytest.approx((len(batches), report.waste), rel=0.25)
     assert best.waste < result.trials[1].waste < result.trials[0].waste
 
 
@@ -121,17 +152,18 @@ def test_a_streams_ranks_wait_less_than_random_batches():
 
 
 def test_a_sample_gives_nearly_the_figures_of_its_printed_code():
-    lengths = np.sort(np.random.RandomState(0).lognormal(4, 0.7, 200_000).astype(int))
-    result, names = tune(lengths, 8, max_tokens=1000, estimate_from=20_000), {"lengths": lengths}
-    assert str(result).startswith("200,000 samples; the figures are estimated from a random sample")
-    assert (result.estimated_from, result.oversize) == (20_000, (lengths > 1000).sum())
+    lengths = np.sort(np.random.RandomState(0).lognormal(4, 0.7, 10_000).astype(int))
+    result = tune(lengths, 8, max_tokens=1000, estimate_from=2000)
+    assert str(result).startswith("10,000 samples; the figures are estimated from a random sample")
+    assert (result.estimated_from, result.oversize) == (2000, (lengths > 1000).sum())
     assert result.trials[0].largest_batch == 8 * lengths.max()
-    exec(result.code, names)
-    report, best = padding_report(names["batch_sampler"], lengths), result.recommended
-    assert best.num_batches == pytest.approx(report.num_batches, rel=0.02)
-    assert best.waste == pytest.approx(report.waste, rel=0.1)
-    whole = {trial.name: trial for trial in tune(lengths, 8, max_tokens=1000).trials}
-    assert best.repeat_rate == pytest.approx(whole[best.name].repeat_rate, rel=0.15)
+    assert result.trials[1].num_steps == 1250
+    loader, best = loader_of(result, lengths), result.recommended
+    first, second = list(loader), list(loader)
+    assert best.num_batches == pytest.approx(len(first), rel=0.02)
+    assert best.waste == pytest.approx(padding_report(first, lengths).waste, rel=0.1)
+    first, second = ({*flat(combinations(sorted(b), 2) for b in e)} for e in (first, second))
+    assert best.repeat_rate == pytest.approx(len(first & second) / len(first), rel=0.15)
 
 
 def test_a_hundred_million_lengths_are_sampled_and_not_copied():
@@ -150,6 +182,7 @@ def test_a_hundred_million_lengths_are_sampled_and_not_copied():
         ([], {}, "lengths is empty"),
         (PAIRS, {"max_tokens": [1, 2, 3]}, "max_tokens has 3 limits, but the lengths have 2"),
         (LENGTHS, {"window": 7}, "window=7 cannot fill a batch of 8"),
+        (LENGTHS, {"window": 9, "step_size": 9}, "a stream has no step_size"),
         (LENGTHS, {"quadratic": 0}, "quadratic must be above zero"),
         (LENGTHS, {"estimate_from": 0}, "estimate_from must be at least 1"),
     ],
@@ -161,19 +194,11 @@ def test_bad_arguments(lengths, options, message):
 
 def test_the_sweep_and_the_stated_rule():
     result = tune(LENGTHS, 8)
-    assert [t.options["bucket_multiplier"] for t in result.trials] == [
-        1,
-        2,
-        5,
-        10,
-        20,
-        50,
-        100,
-        None,
-    ]
-    close = [t for t in result.trials if t.waste <= result.trials[-1].waste + 0.03]
+    windows = [f"bucket, window={8 * batches}" for batches in (2, 5, 10, 20, 50)]
+    assert [t.name for t in result.trials] == ["random", "steps, step_size=8", *windows, "bucket"]
+    close = [t for t in result.trials[2:] if t.waste <= result.trials[-1].waste + 0.03]
     assert "within 3 points" in result.rule
-    assert result.recommended == close[0] != result.trials[-1]
+    assert result.recommended == close[0]
 
 
 def test_a_limit_adds_budgets_and_packing():

@@ -1,0 +1,94 @@
+"""From the command's file to its lengths, and to the code that loads it."""
+
+import os
+from argparse import Namespace
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from omniloader._checks import Array
+from omniloader.data._files import endings, find, needs
+from omniloader.data._formats import READERS
+from omniloader.data.token_file import TokenFile
+from omniloader.report._code import Data, call, stand_in
+from omniloader.report._job import stream_sample
+from omniloader.report.reading import read_lengths
+from omniloader.streaming.sources import Shards
+
+_FOR_MODELS = ("input_ids", "labels", "label", "completion_mask", "assistant_masks")
+
+
+def read_source(args: Namespace) -> tuple[Array, Data]:
+    """Return the lengths of what `args.file` names: a token file, a corpus or a manifest."""
+    if (
+        args.dtype
+        or endings(args.file)[0] in (".bin", ".idx")
+        or os.path.isfile(f"{args.file}.idx")
+    ):
+        _refuse(args, "a token file", "field", "header", "decimal", "tokenizer", "window")
+        options = {"dtype": args.dtype, "eos": args.eos}
+        line = f"data = {call('TokenFile', args.file, **options)}"
+        return TokenFile(args.file, **options).lengths, Data([line], ["TokenFile"], ["pad_id=0"])
+    if args.tokenizer:
+        _refuse(args, "text", "header", "decimal")
+        return _texts(args)
+    _refuse(args, "a file without --tokenizer or --dtype", "eos")
+    if args.field in (None, ["input_ids"]) and "input_ids" in (keys := _keys(args.file)):
+        _refuse(args, "a corpus", "header", "decimal")
+        columns = [key for key in keys if key in _FOR_MODELS]
+        code = call("Shards", args.file, columns=columns)
+        return _corpus(args, Shards(args.file, columns=["input_ids"]), [], code, 0)
+    field = args.field[0] if args.field and len(args.field) == 1 else args.field
+    options = {"field": field, "header": args.header, "decimal": args.decimal}
+    line = f"lengths = {call('read_lengths', args.file, **options)}"
+    return read_lengths(args.file, **options), stand_in(line, ["read_lengths"], bool(args.window))
+
+
+def _texts(args: Namespace) -> tuple[Array, Data]:
+    keys = _keys(args.file)
+    fields = args.field or [key for key in ("text", "messages") if key in keys]
+    if keys and len(fields) != 1:
+        raise ValueError(f"{args.file}: choose the text or the messages among {keys} with --field")
+    auto = needs("transformers", "text with --tokenizer").AutoTokenizer
+    tokenizer = auto.from_pretrained(args.tokenizer)
+    eos = False if args.eos is None and tokenizer.eos_token_id is None else args.eos
+    options = {"text": fields[0] if fields else None, "eos": eos}
+    lines = [
+        "from transformers import AutoTokenizer",
+        "",
+        f"tokenizer = {call('AutoTokenizer.from_pretrained', args.tokenizer)}",
+    ]
+    code = call("Shards", args.file, **options)[:-1] + ", tokenize=tokenizer)"
+    pad_id = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+    return _corpus(args, Shards(args.file, tokenize=tokenizer, **options), lines, code, pad_id or 0)
+
+
+def _corpus(
+    args: Namespace, source: Shards, lines: list[str], code: str, pad_id: int
+) -> tuple[Array, Data]:
+    """Read all samples, or for a stream the first ones of up to 100 shards."""
+    shards, share = range(len(source.shards)), None
+    if args.window:
+        shards = shards[:: -(-len(shards) // 100)]
+        share = -(-(args.estimate_from or stream_sample(args.window, args.ranks)) // len(shards))
+    samples = chain.from_iterable(islice(source.samples(index), share) for index in shards)
+    hint = "Reading" if args.window else "Reading all (--window reads a part)"
+    found = tqdm((len(sample["input_ids"]) for sample in samples), hint, leave=False, delay=2)
+    line = f"data = {code}" if args.window else f"data = list({code})  # in memory"
+    return np.fromiter(found, np.int64), Data([*lines, line], ["Shards"], [f"pad_id={pad_id}"])
+
+
+def _keys(path: str) -> list[Any]:
+    """Return the keys of the first sample, if `Shards` can read one."""
+    if endings(find(path, READERS if os.path.isdir(path) else None)[0])[0] not in READERS:
+        return []
+    first = next(iter(Shards(path)), None)
+    return list(first) if isinstance(first, dict) else []
+
+
+def _refuse(args: Namespace, what: str, *names: str) -> None:
+    for name in names:
+        if getattr(args, name) is not None:
+            raise ValueError(f"--{name} cannot be used with {what}")
