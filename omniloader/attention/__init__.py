@@ -1,13 +1,13 @@
 """Attention that stays inside each sample of a pack, and checks that batching changes no result."""
 
-from omniloader.attention.checks import (
+from omniloader.attention._pack_check import (
     check_model,
     check_packing,
     is_causal,
     packing_fault,
     packs_tokens,
-    padding_fault,
 )
+from omniloader.attention._padding_check import padding_fault
 from omniloader.attention.packed import packed_attention
 
 __all__ = [

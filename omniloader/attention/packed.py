@@ -12,7 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from omniloader._checks import Array, whole_number_or_none
 
-_HAS_VARLEN = torch.__version__ >= (2, 13)  # with windows and grouped heads
+_HAS_VARLEN = torch.__version__ >= "2.13"  # with windows and grouped heads
 
 
 def packed_attention(
@@ -61,7 +61,7 @@ def packed_attention(
     if not torch.compiler.is_compiling():
         return _attend(q, k, v, boundaries, causal, window, scale, dropout)
     seed = torch.randint(2**62, ()) if dropout else None
-    return _operator(q, k, v, boundaries, seed, causal, window, scale, dropout)  # type: ignore[no-any-return]
+    return _operator(q, k, v, boundaries, seed, causal, window, scale, dropout)
 
 
 def _attend(
@@ -164,7 +164,7 @@ def _varlen(
     rows: Any = varlen_attn(
         q, k, v, edges, edges, longest, longest, scale=scale, window_size=sides, enable_gqa=grouped
     )
-    return rows  # type: ignore[no-any-return]
+    return rows
 
 
 # The compiler cannot trace a loop over the samples, so it gets an operator that hides the loop.
@@ -192,7 +192,9 @@ def _gradients(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, boundaries: Tensor, seed: Any, *options: Any
 ) -> Any:
     with _seeded(seed, q.device):
-        _, backward = torch.func.vjp(lambda *qkv: _attend(*qkv, boundaries, *options), q, k, v)[:2]
+        _, backward = torch.func.vjp(
+            lambda q, k, v: _attend(q, k, v, boundaries, *options), q, k, v
+        )[:2]
     return tuple(each.contiguous() for each in backward(grad))
 
 

@@ -48,11 +48,6 @@ class Pack:
         runs[-1] += self.tail
         return (np.arange(len(runs)) % 2 == 0).repeat(runs)
 
-    @cached_property
-    def real_and_first(self) -> tuple[Tensor, Tensor]:
-        """Rows that are true on the samples' tokens, and on each one's first."""
-        return torch.from_numpy(self.is_token[None]), torch.from_numpy(self.offsets[None] == 0)
-
     def per_token(self, key: Key, values: list[Any]) -> Rows:
         """Read a column that must have one entry for each token."""
         rows = Rows.of(key, values)

@@ -42,7 +42,7 @@ def pad_rules(
     if declared is not None:
         found = [key for key in free if key in declared]
     else:
-        found = [key for key in free if _has_time_axis(key, columns)]
+        found = [key for key in free if has_time_axis(key, columns)]
     if declared is None and found != free:
         # A column of empty lists could hold strings in other batches. So pad it only if its key is
         # known to hold numbers, or if the sample has nothing else to pad.
@@ -61,7 +61,7 @@ def pad_rules(
 
 def is_image(key: Key, columns: dict[Any, list[Any]]) -> bool:
     """Say whether `key` holds `[C, H, W]` images."""
-    return key in ("image", "pixel_values") and _rank(exemplar(columns[key])) == 3
+    return key in ("image", "pixel_values") and rank_of(exemplar(columns[key])) == 3
 
 
 def is_classes(key: Key, columns: dict[Any, list[Any]], floats_are: bool = False) -> bool:
@@ -71,7 +71,7 @@ def is_classes(key: Key, columns: dict[Any, list[Any]], floats_are: bool = False
     length, they could be either. Then only floats count that sum to 1, or all with `floats_are`.
     """
     values = columns[key]
-    if key not in ("label", "labels") or len(set(sizes(values))) > 1 or _rank(values[0]) != 1:
+    if key not in ("label", "labels") or len(set(sizes(values))) > 1 or rank_of(values[0]) != 1:
         return False
     labels = stack(key, values)
     names = columns.keys() - {key, f"{key}_mask"}
@@ -92,13 +92,13 @@ def _follows_tokens(key: Key, columns: dict[Any, list[Any]]) -> bool:
     if key not in (*LABEL_KEYS, "completion_mask"):
         return key in _BESIDE_TOKENS
     own, tokens = columns[key], columns["input_ids"]
-    is_aligned = sizes(own) == sizes(tokens) and _rank(own[0]) == _rank(tokens[0])
+    is_aligned = sizes(own) == sizes(tokens) and rank_of(own[0]) == rank_of(tokens[0])
     return is_aligned and not is_classes(key, columns)
 
 
-def _rank(value: Any) -> int:
+def rank_of(value: Any) -> int:
     if isinstance(value, list | tuple):
-        return 1 + (_rank(value[0]) if value else 0)
+        return 1 + (rank_of(value[0]) if value else 0)
     return getattr(value, "ndim", 0)
 
 
@@ -118,7 +118,7 @@ def column_of(key: Key, values: list[Any], rule: Pad, spec: TensorSpec | None) -
     return rows
 
 
-def _has_time_axis(key: Key, columns: dict[Any, list[Any]]) -> bool:
+def has_time_axis(key: Key, columns: dict[Any, list[Any]]) -> bool:
     # OmniLoader gives a vector without a time axis a scalar mask. Such a vector is not padded.
     mask = columns.get(f"{key}_mask", [None])[0]
     return is_sequence(columns[key]) and getattr(mask, "ndim", None) != 0

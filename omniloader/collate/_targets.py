@@ -3,16 +3,18 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from omniloader._checks import Array
 from omniloader._tensors import IGNORE_INDEX
 
 LOSS_MASKS = ("completion_mask", "assistant_masks")
 
 
 def targets(
-    key: str, labels: Tensor, masks: Mapping[Any, Tensor], real: Tensor, first: Tensor, causal: bool
+    key: str, labels: Tensor, masks: Mapping[Any, Tensor], real: Array, first: Array, causal: bool
 ) -> Tensor:
     """Return `labels` with -100 wherever nothing is to be learnt.
 
@@ -25,20 +27,19 @@ def targets(
         causal: Whether a token is predicted from those before it, so that the first cannot be.
     """
     if labels.shape[:2] != real.shape or any(mask.shape != real.shape for mask in masks.values()):
-        cause = "causal=True" if causal else f"the loss mask {next(iter(masks))!r}"
+        cause = "causal=True" if causal else "a loss mask"
         names = " and ".join(map(repr, [key, *masks]))
         raise ValueError(f"{cause} needs one entry for each token in {names}")
-    hidden = torch.zeros_like(real)
+    hidden = np.zeros_like(real)
     for mask in masks.values():
-        hidden |= mask.to(real.device) == 0
+        hidden |= (mask == 0).numpy(force=True)
     if key == "shift_labels":
-        hidden = (hidden & real & ~first).roll(-1, 1)
+        hidden = np.roll(hidden & real & ~first, -1, axis=1)
     elif causal:
         hidden |= first
-    hidden = (hidden | ~real).to(labels.device).view(*real.shape, *[1] * (labels.ndim - 2))
-    return (labels if labels.is_floating_point() else labels.long()).masked_fill(
-        hidden, IGNORE_INDEX
-    )
+    cells = torch.from_numpy(np.flatnonzero(hidden | ~real)).to(labels.device)
+    wide = labels if labels.is_floating_point() else labels.long()
+    return wide.flatten(0, 1).index_fill(0, cells, IGNORE_INDEX).view(labels.shape)
 
 
 def filled_mask(flags: list[Any], lengths: list[int]) -> list[Any]:

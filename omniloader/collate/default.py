@@ -10,11 +10,19 @@ from torch import Tensor
 
 from omniloader._core.policies import Policy, limits_of
 from omniloader._samples import default_key
-from omniloader._tensors import IGNORE_INDEX, LABEL_KEYS, has_axis, is_integer, to_tensor
-from omniloader.collate._columns import exemplar, is_sequence, require_all
+from omniloader._tensors import (
+    IGNORE_INDEX,
+    LABEL_KEYS,
+    has_axis,
+    is_hollow,
+    is_integer,
+    is_numeric,
+    to_tensor,
+)
+from omniloader.collate._columns import exemplar, require_all
 from omniloader.collate._levels import named_columns
 from omniloader.collate._masks import positions_by_token
-from omniloader.collate._sequences import is_classes, is_image, sizes
+from omniloader.collate._sequences import has_time_axis, is_classes, is_image, rank_of, sizes
 from omniloader.collate._targets import LOSS_MASKS, filled_mask, targets
 from omniloader.collate.dynamic import DynamicCollator
 from omniloader.collate.packed import PackedCollator
@@ -73,41 +81,30 @@ class DefaultCollator:
                 batch = self([(sample,) for sample in samples])
                 return batch if self.packed else batch[0]
             samples = [{"input_ids": sample} for sample in samples]
-        columns = named_columns(samples)
+        columns, is_dict = named_columns(samples), isinstance(samples[0], Mapping)
         main = self._main_key(samples[0], columns)
-        tokens = "input_ids" if "input_ids" in columns else main
-        if tokens is not None and not _holds_ids(columns[tokens]):
-            tokens = None
-        self._check_effect(columns, tokens, isinstance(samples[0], Mapping))
-        if not isinstance(samples[0], Mapping):
-            return (
-                self._pack(samples, columns, main)
-                if self.packed
-                else self._pad(samples, columns, tokens)
-            )
-        columns = self._named_for_models(columns, tokens)
+        tokens = main if main is not None and _holds_ids(columns[main]) else None
+        tokens = "input_ids" if "input_ids" in columns else tokens
+        self._check_effect(columns, tokens, is_dict)
+        if is_dict:
+            columns = self._named_for_models(columns, tokens)
         if self.packed:
-            return self._pack(_samples_of(columns), columns, main)
-        has_axes = False
-        if "position_ids" in columns and tokens is not None:
-            own, lengths = columns["position_ids"], _lengths(columns, tokens)
-            columns["position_ids"], has_axes = positions_by_token(own, lengths)
-        batch = self._pad(_samples_of(columns), columns, tokens)
-        if has_axes:
-            batch["position_ids"] = batch["position_ids"].movedim(2, 0).contiguous()
-        return batch
+            return self._pack(columns, main)
+        if is_dict:
+            return self._pad_dicts(columns, tokens)
+        return self._padder(columns, tokens, masks=True)(samples)
 
     def _main_key(self, sample: Any, columns: _Columns) -> Any:
         """Return the key of the sequence that gives a sample its length, if there is one."""
-        key = self.key
+        key: Any = self.key
         if key not in columns or not has_axis(columns[key][0]):
             key = None
             with suppress(ValueError):
                 key = default_key(sample)
-        return list(columns)[key] if key is not None and key not in columns else key  # type: ignore[index]
+        return key if key is None or key in columns else list(columns)[key]  # a named tuple's field
 
     def _check_effect(self, columns: _Columns, tokens: Any, is_dict: bool) -> None:
-        ids = [key for key in columns if str(key).endswith("input_ids")]
+        ids = _id_keys(columns, None)
         if self.pad_id is None and ids and not self.packed:
             raise ValueError(
                 f"to pad {ids[0]!r}, the loader needs pad_id, such as tokenizer.pad_token_id"
@@ -131,7 +128,7 @@ class DefaultCollator:
             columns[name] = filled_mask(columns[name], _lengths(columns, tokens))
         return columns
 
-    def _pack(self, samples: Sequence[Any], columns: _Columns, main: Any) -> Any:
+    def _pack(self, columns: _Columns, main: Any) -> Any:
         if main is None:
             raise ValueError(f"cannot tell which of {list(columns)} to pack; name it with length=")
         batch = PackedCollator(
@@ -140,31 +137,23 @@ class DefaultCollator:
             pad_value=self.pad_id or 0,
             multiple_of=int(self.regime.padded_length(1)),
             rules=_image_rules(columns),
-        )(samples)
-        if not batch[main].is_floating_point():
+        )(_samples_of(columns))
+        if _holds_ids(columns[main]):
             batch[main] = batch[main].long()
         return batch
 
-    def _pad(self, samples: Sequence[Any], columns: _Columns, tokens: Any) -> Any:
-        rules = _image_rules(columns)
-        # The samples' own masks are padded with the sequences that they belong to.
-        own_masks = {name for key in columns for name in (f"{key}_mask", _mask_name(key))}
-        free = [key for key in columns if key not in rules and key not in own_masks]
-        padded = [key for key in free if is_sequence(columns[key])]
-        ids = [key for key in columns if key == tokens or str(key).endswith("input_ids")]
-        fills = {key: IGNORE_INDEX for key in padded if ids and str(key).endswith("labels")}
-        masks = {key: f"{key}_mask" for key in padded if not str(key).endswith(_UNMASKED)}
-        masks |= {key: _mask_name(key) for key in ids}
-        masks |= {key: f"{key}_mask" for key, rule in rules.items() if isinstance(rule, Pad)}
-        is_dict = isinstance(samples[0], Mapping)
-        batch = DynamicCollator(
-            regime=dict.fromkeys(self._rounded(columns, padded), self.regime),
-            pad_values=fills | dict.fromkeys(ids, self.pad_id or 0),
-            masks=masks if is_dict else True,
-            rules=rules,
-        )(samples)
-        if not is_dict:
-            return batch
+    def _pad_dicts(self, columns: _Columns, tokens: Any) -> Any:
+        has_axes = False
+        if "position_ids" in columns and tokens is not None:
+            own, lengths = columns["position_ids"], _lengths(columns, tokens)
+            columns["position_ids"], has_axes = positions_by_token(own, lengths)
+        ids = _id_keys(columns, tokens)
+        masked = [key for key in _sequences(columns) if not str(key).endswith(_UNMASKED)]
+        masked += [key for key in columns if is_image(key, columns)]
+        masks = {key: _mask_name(key) for key in (*masked, *ids)}
+        batch = self._padder(columns, tokens, masks)(_samples_of(columns))
+        if has_axes:
+            batch["position_ids"] = batch["position_ids"].movedim(2, 0).contiguous()
         if tokens is not None:
             self._add_targets(batch, batch[tokens], batch[masks[tokens]])
         for key in ids:
@@ -172,6 +161,16 @@ class DefaultCollator:
             if masks[key].endswith("attention_mask"):  # some models subtract it from 1
                 batch[masks[key]] = batch[masks[key]].long()
         return batch
+
+    def _padder(self, columns: _Columns, tokens: Any, masks: Any) -> DynamicCollator:
+        padded, ids = _sequences(columns), _id_keys(columns, tokens)
+        fills = {key: IGNORE_INDEX for key in padded if ids and str(key).endswith("labels")}
+        return DynamicCollator(
+            regime=dict.fromkeys(self._rounded(columns, padded), self.regime),
+            pad_values=fills | dict.fromkeys(ids, self.pad_id or 0),
+            masks=masks,
+            rules=_image_rules(columns),
+        )
 
     def _rounded(self, columns: _Columns, padded: list[Any]) -> list[Any]:
         """Return the keys that the policy's regime pads: what it measured, and what runs beside."""
@@ -190,19 +189,29 @@ class DefaultCollator:
         return [key for key in steps if sizes(columns[key]) == measured or key in LABEL_KEYS]
 
     def _add_targets(self, batch: dict[Any, Any], tokens: Tensor, real: Tensor) -> None:
-        masks = {name: batch[name] for name in ("labels_mask", *LOSS_MASKS) if name in batch}
-        if not (masks or self.causal):
-            return
         if self.causal:
             batch.setdefault("labels", tokens)
-        first = real & (real.cumsum(1) == 1)
-        for key in batch.keys() & LABEL_KEYS:
-            own = batch[key]
-            if masks.keys() == {"labels_mask"} and not self.causal:  # they need not follow tokens
-                batch[key] = own.masked_fill(masks["labels_mask"] == 0, IGNORE_INDEX)
-            else:
-                batch[key] = targets(key, own, masks, real, first, self.causal)
-        batch.pop("labels_mask", None)
+        masks = {name: batch[name] for name in LOSS_MASKS if name in batch}
+        if "labels" in batch and getattr(batch.get("labels_mask"), "ndim", 0) > 1:
+            # These labels need not run beside the tokens, so their own mask is all that is real.
+            own = batch.pop("labels_mask").numpy(force=True)
+            batch["labels"] = targets("labels", batch["labels"], {}, own, own, causal=False)
+        for key in batch.keys() & LABEL_KEYS if masks or self.causal else ():
+            flags = real.numpy(force=True)
+            first = flags & (flags.cumsum(1) == 1)
+            batch[key] = targets(key, batch[key], masks, flags, first, self.causal)
+
+
+def _sequences(columns: _Columns) -> list[Any]:
+    """Return the keys that are padded along their first axis, without the samples' own masks."""
+    ruled = _image_rules(columns)
+    found = [key for key in columns if key not in ruled and has_time_axis(key, columns)]
+    masks = {name for key in found for name in (f"{key}_mask", _mask_name(key))}
+    return [key for key in found if key not in masks]
+
+
+def _id_keys(columns: _Columns, tokens: Any) -> list[Any]:
+    return [key for key in columns if key == tokens or str(key).endswith("input_ids")]
 
 
 def _samples_of(columns: _Columns) -> list[dict[Any, Any]]:
@@ -222,10 +231,11 @@ def _is_bare(sample: Any) -> bool:
 
 
 def _holds_ids(values: list[Any]) -> bool:
+    """Say whether the values are flat sequences of integers. Empty lists may be."""
     value = exemplar(values)
-    if not is_sequence(values):
-        return has_axis(value) and not len(value)
-    return is_integer(to_tensor(value[:1], "a sample").dtype)
+    if rank_of(value) != 1 or not is_numeric(value):
+        return False
+    return is_hollow(value) or is_integer(to_tensor(value[:1], "a sample").dtype)
 
 
 def _mask_name(key: Key) -> str:

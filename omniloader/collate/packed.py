@@ -127,7 +127,8 @@ class PackedCollator:
             if name in columns and (self.causal or has_axis(columns[name][0])):
                 labels[name] = pack.row(pack.per_token(name, columns.pop(name)), 0)
         for name, row in labels.items():
-            batch[name] = targets(name, row, masks, *pack.real_and_first, self.causal)
+            real, first = pack.is_token[None], pack.offsets[None] == 0
+            batch[name] = targets(name, row, masks, real, first, self.causal)
         columns.pop("labels_mask", None)
         for name, values in columns.items():
             if name in masks:

@@ -20,7 +20,8 @@ def use_packed_attention(model: Any) -> None:
     """Make a transformers model attend inside each sample of a pack, at the samples' own cost.
 
     It works on causal models and encoders. Padded batches and `generate` run on SDPA. Call it
-    before you wrap, shard or compile the model, and again after you load a saved one.
+    before you wrap, shard or compile the model, and again after you load a saved one. A layer that
+    needs more than causality and a window, or is not handed the boundaries, still costs `T * T`.
 
     Raises:
         ValueError: A sample's result in a pack would not be its own. The model is left as it was.
@@ -37,6 +38,8 @@ def use_packed_attention(model: Any) -> None:
     )
     try:
         _switch(model, _NAME)
+        if text._attn_implementation != _NAME:
+            raise ValueError("its attention does not go through transformers' AttentionInterface")
         if fault := packing_fault(model, PackedCollator(causal=is_causal(model))):
             raise ValueError(fault)
     except Exception as error:
@@ -62,7 +65,7 @@ def _position_origin(model: nn.Module) -> int:
             name.endswith("position_embeddings")
             and getattr(module, "padding_idx", None) is not None
         ):
-            return int(module.padding_idx) + 1  # type: ignore[arg-type]
+            return int(module.padding_idx) + 1
     return 0
 
 
@@ -147,8 +150,9 @@ def _attention(
             return output.transpose(1, 2).contiguous(), None
         tokens = torch.arange(q.shape[2], device=q.device)
         samples = torch.bucketize(tokens, boundaries.to(q.device), right=True)
-        never_skipped = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-        mask = sdpa_mask(**mask.arguments | never_skipped) & (samples[:, None] == samples)
+        never_skipped: Any = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+        own: Any = sdpa_mask(**mask.arguments | never_skipped)
+        mask = own & (samples[:, None] == samples)
     elif isinstance(mask, _LateMask):
         mask = mask.dense()
     return sdpa_attention_forward(module, q, k, v, mask, **kwargs)

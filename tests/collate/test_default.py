@@ -197,3 +197,27 @@ def test_several_classes_are_kept_beside_as_many_tokens():
     sample = {"input_ids": [5, 6, 7], "label": [1.0, 1.0, 0.0]}
     batch = collated([sample], Budget(8, regime=NativeLength(8)), 0, key="input_ids")
     assert batch["labels"].tolist() == [sample["label"]]
+
+
+def test_a_text_column_does_not_claim_the_loss_mask():
+    chat = {"completion": "yes", "input_ids": [5, 6, 7], "completion_mask": [0, 0, 1]}
+    batch = collated([chat], Budget(8, regime=NativeLength(4)), 0, True, "input_ids")
+    assert batch["labels"].tolist() == [[-100, -100, 7, -100]]
+
+
+def test_a_mask_of_labels_hides_steps_but_leaves_a_class_vector_alone():
+    pair = {"input_ids": [5], "labels": [6, 7], "labels_mask": [True, False]}
+    assert collated([pair], pad_id=0)["labels"].tolist() == [[6, -100]]
+    tasks = [
+        {"input_ids": [5], "labels": torch.ones(2), "labels_mask": torch.tensor(has)}
+        for has in (True, False)
+    ]
+    batch = lists(collated(tasks, pad_id=0))
+    assert (batch["labels"], batch["labels_mask"]) == ([[1, 1], [1, 1]], [True, False])
+
+
+def test_images_of_bytes_are_not_tokens():
+    image = torch.ones(3, 2, 2, dtype=torch.uint8)
+    assert (
+        collated([image]).values.dtype == collated([{"image": image}])["image"].dtype == image.dtype
+    )

@@ -7,12 +7,24 @@ import pytest
 import torch
 import transformers as hf
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.distributed.fsdp import fully_shard
+from torch.nn.functional import cross_entropy
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from omniloader import Budget, DynamicCollator, FixedLength, NativeLength, PackedCollator, Packs
+from omniloader import (
+    Budget,
+    DynamicCollator,
+    FixedLength,
+    Loader,
+    NativeLength,
+    PackedCollator,
+    Packs,
+)
 from omniloader.attention import check_model, check_packing, padding_fault
 from omniloader.collate.default import default_collator
 from omniloader.integrations._attention import use_packed_attention
+from tests.ranks import on_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -211,6 +223,31 @@ def test_twenty_packs_compile_once(name):
     assert counter.frame_count == 1
 
 
+def wrapped_gradients():
+    """Return the gradients of one step of packs under each wrapper."""
+    tagged = [row | {"labels": [token % 2 for token in row["input_ids"]]} for row in rows()]
+    found = []
+    for wrap in (DistributedDataParallel, fully_shard):
+        steps = Loader(tagged, Packs(60), step_size=5, causal=False).steps
+        with pytest.raises(ValueError, match="RobertaForTokenClassification gives a sample other"):
+            next(steps(mean_over="labels", model=wrap(tiny("roberta"))))
+        use_packed_attention(model := tiny("roberta"))
+        model = wrap(model)
+        (step,) = steps(mean_over="labels", model=model)
+        for batch, weight in step:
+            (model(**batch).loss * weight).backward()
+        gradients = [weight.grad for weight in model.parameters()]
+        found.append([each.full_tensor() if wrap is fully_shard else each for each in gradients])
+    return found
+
+
+def test_steps_check_and_train_a_wrapped_model():
+    model = tiny("roberta")
+    cross_entropy(apart(model), torch.tensor([t % 2 for text in TEXTS for t in text])).backward()
+    expected = [weight.grad for weight in model.parameters()]
+    assert_close(on_ranks(2, wrapped_gradients), [[expected] * 2] * 2)
+
+
 def test_qwen2_vl_keeps_the_positions_of_its_images():
     torch.manual_seed(0)
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [1, 1, 2]}
@@ -299,11 +336,21 @@ def test_the_check_of_padding_on_a_gpt2_classifier(options, message, regime):
     assert model.training
 
 
+def test_the_check_of_padding_is_not_misled_by_random_masking():
+    def masking(samples):
+        batch = DynamicCollator(masks={"input_ids": "attention_mask"})(samples)
+        return batch | {"input_ids": torch.randint_like(batch["input_ids"], 50)}
+
+    assert padding_fault(tiny("bert"), masking, rows()) is None
+
+
 @pytest.mark.parametrize("norm", ["group", "layer"])
 def test_the_check_of_padding_on_speech(norm):
     torch.manual_seed(0)
     convolutions = {"conv_dim": (8, 8), "conv_kernel": (10, 4), "conv_stride": (5, 4)}
     model = hf.Wav2Vec2ForCTC(hf.Wav2Vec2Config(**SMALL, **convolutions, feat_extract_norm=norm))
     clips = [{"input_values": torch.randn(n), "labels": [5, 6]} for n in (900, 410)]
+    generator = torch.get_rng_state()
     fault = padding_fault(model, DynamicCollator(masks={"input_values": "attention_mask"}), clips)
+    assert torch.get_rng_state().equal(generator)
     assert "batches of one sample" in fault if norm == "group" else fault is None
