@@ -11,6 +11,7 @@ import random
 import time
 from collections import defaultdict
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -46,7 +47,9 @@ class Causal:
 
     def model(self):
         sizes = {"hidden_size": 192, "intermediate_size": 512, "num_attention_heads": 3}
-        config = hf.LlamaConfig(len(self.tokenizer), num_hidden_layers=2, use_cache=False, **sizes)
+        config = hf.LlamaConfig(
+            vocab_size=len(self.tokenizer), num_hidden_layers=2, use_cache=False, **sizes
+        )
         return hf.LlamaForCausalLM(config)
 
     def score(self, model, loader):
@@ -54,8 +57,36 @@ class Causal:
         return sum(model(**batch).loss.item() * weight for batch, weight in step)
 
 
+class MeanPooled(torch.nn.Module):
+    """A classifier of each sample's mean state, which a pack has too. A stock head reads a row."""
+
+    def __init__(self, classes):
+        super().__init__()
+        self.base_model = hf.AutoModel.from_pretrained(ENCODER, add_pooling_layer=False)
+        self.head = torch.nn.Linear(self.base_model.config.hidden_size, classes)
+
+    def forward(self, labels, **batch):
+        states = self.base_model(**batch).last_hidden_state
+        if "attention_mask" in batch:
+            mask = batch["attention_mask"][..., None]
+            means = (states * mask).sum(dim=1) / mask.sum(dim=1)
+        else:
+            means = torch.segment_reduce(states[0], "mean", offsets=batch["cu_seq_lens_q"])
+        logits = self.head(means)
+        return SimpleNamespace(
+            logits=logits, loss=torch.nn.functional.cross_entropy(logits, labels)
+        )
+
+
 class Classifier:
-    mean_over, causal, rate, budget, pack, score_name = "samples", False, 3e-4, 384, 0, "accuracy"
+    mean_over, causal, rate, budget, pack, score_name = (
+        "samples",
+        False,
+        5e-4,
+        384,
+        1024,
+        "accuracy",
+    )
 
     def __init__(self, path):
         pairs = [line.split("\t") for line in path.read_text(encoding="utf-8").splitlines()]
@@ -68,8 +99,7 @@ class Classifier:
         self.collate = hf.DataCollatorWithPadding(self.tokenizer)
 
     def model(self):
-        classes = len(self.classes)
-        return hf.AutoModelForSequenceClassification.from_pretrained(ENCODER, num_labels=classes)
+        return MeanPooled(len(self.classes))
 
     def score(self, model, loader):
         return np.mean(loader.map(lambda batch: model(**batch).logits.argmax(1) == batch["labels"]))
@@ -93,14 +123,17 @@ def ways(task, samples, model, seed):
     def steps(policy):
         own, pad_id = copy.deepcopy(model), task.tokenizer.pad_token_id
         if policy.packed:
-            use_packed_attention(own)
+            use_packed_attention(own if task.causal else own.base_model)
         options = {"step_size": STEP_SIZE, "pad_id": pad_id, "causal": task.causal, "seed": seed}
         loader = ol.Loader(samples, policy, **options)
         return own, lambda _: loader.steps(task.mean_over, own)
 
-    found = {"random batches": padded(order), "length grouping": padded(grouped)}
-    found[f"steps, Budget({task.budget})"] = steps(ol.Budget(task.budget))
-    return found | ({f"steps, Packs({task.pack})": steps(ol.Packs(task.pack))} if task.pack else {})
+    return {
+        "random batches": padded(order),
+        "length grouping": padded(grouped),
+        f"steps, Budget({task.budget})": steps(ol.Budget(task.budget)),
+        f"steps, Packs({task.pack})": steps(ol.Packs(task.pack)),
+    }
 
 
 def train(model, epoch_of, rate, epochs, count):
