@@ -23,6 +23,7 @@ from omniloader.data import (
     OmniLoader,
     SequenceDataset,
     TensorSpec,
+    TokenFile,
     UnifiedSchema,
     sequence_lengths,
 )
@@ -105,6 +106,7 @@ __all__ = [
     "TensorSpec",
     "TieredLength",
     "TokenBudgetBatchSampler",
+    "TokenFile",
     "Trial",
     "TuneResult",
     "UnifiedSchema",

@@ -5,6 +5,7 @@ from omniloader.data.lengths import sequence_lengths
 from omniloader.data.memory import DictTensorDataset, SequenceDataset
 from omniloader.data.omni import OmniLoader
 from omniloader.data.schema import DatasetSchema, TensorSpec, UnifiedSchema
+from omniloader.data.token_file import TokenFile
 
 __all__ = [
     "ChunkedDataset",
@@ -13,6 +14,7 @@ __all__ = [
     "OmniLoader",
     "SequenceDataset",
     "TensorSpec",
+    "TokenFile",
     "UnifiedSchema",
     "sequence_lengths",
 ]
