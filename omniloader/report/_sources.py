@@ -73,7 +73,7 @@ def _corpus(
     if args.window:
         shards = shards[:: -(-len(shards) // 100)]
         share = -(-(args.estimate_from or stream_sample(args.window, args.ranks)) // len(shards))
-    samples = chain.from_iterable(islice(source.samples(index), share) for index in shards)
+    samples = chain.from_iterable(islice(source.whole(index), share) for index in shards)
     hint = "Reading" if args.window else "Reading all (--window reads a part)"
     found = tqdm((len(sample["input_ids"]) for sample in samples), hint, leave=False, delay=2)
     line = f"data = {code}" if args.window else f"data = list({code})  # in memory"

@@ -7,7 +7,7 @@ import reprlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from functools import cached_property, partial
-from itertools import islice
+from itertools import chain, count, islice
 from typing import Any
 from zlib import crc32
 
@@ -95,16 +95,21 @@ class Shards:
 
     def __iter__(self) -> Iterator[Any]:
         """Yield all samples, shard after shard. `list(shards)` makes a small corpus indexed."""
-        for index in range(len(self.shards)):
-            yield from self.samples(index)
+        return chain.from_iterable(map(self.whole, range(len(self.shards))))
 
-    def samples(self, index: int) -> Iterator[Any]:
-        """Yield the samples of shard number `index`."""
-        shard = self.shards[index]
+    def whole(self, index: int) -> Iterator[Any]:
+        """Yield the samples of shard number `index`. An error names the shard."""
         try:
-            yield from self.read(shard, 0) if self.seek else self.read(shard)
+            yield from self.samples(index)
         except Exception as error:
             raise RuntimeError(f"cannot read shard {self.names[index]}: {error}") from error
+
+    def samples(self, index: int, start: int = 0, stride: int = 1) -> Iterator[Any]:
+        """Yield a shard's samples at `start`, `start + stride` and so on. No other is tokenized."""
+        read = self.read
+        if isinstance(read, _Prepared):
+            return read(self.shards[index], start, stride)
+        return _every(read, self.seek, self.shards[index], start, stride)
 
     @cached_property
     def digest(self) -> str:
@@ -123,24 +128,30 @@ class _Prepared:
     tokens: Tokenizing | None
     text: Key | None
 
-    def __call__(self, shard: Any, start: int = 0) -> Iterator[dict[str, Any]]:
-        samples = self.read(shard, start) if self.seek else islice(self.read(shard), start, None)
+    def __call__(self, shard: Any, start: int = 0, stride: int = 1) -> Iterator[dict[str, Any]]:
+        samples = _every(self.read, self.seek, shard, start, stride)
         if self.tokens is None:
             yield from map(self._kept, samples)
         else:
-            for ids, kept in self.tokens.each(self._texts(self.tokens, samples, start)):
+            texts = self._texts(self.tokens, zip(count(start, stride), samples))
+            for ids, kept in self.tokens.each(texts):
                 yield kept | {"input_ids": ids}
 
     def _kept(self, sample: Any) -> dict[str, Any]:
         return {key: look_up(key, sample) for key in self.columns}
 
-    def _texts(self, tokens: Tokenizing, samples: Iterable[Any], start: int) -> Iterator[Any]:
-        for position, sample in enumerate(samples, start):
+    def _texts(self, tokens: Tokenizing, samples: Iterable[tuple[int, Any]]) -> Iterator[Any]:
+        for position, sample in samples:
             key = "text" if self.text is None and not isinstance(sample, str) else self.text
             try:
                 yield tokens.text_of(look_up(key, sample)), self._kept(sample)
             except ValueError as error:  # this runs a batch ahead of the loader's own position
                 raise ValueError(f"sample {position}: {error}") from error
+
+
+def _every(read: Any, seek: bool, shard: Any, start: int, stride: int) -> Iterator[Any]:
+    samples = read(shard, start) if seek else read(shard)
+    yield from islice(samples, 0 if seek else start, None, stride)
 
 
 def as_shards(source: Any, presharded: bool) -> Shards:

@@ -42,11 +42,11 @@ def test_the_text_is_found_and_only_chosen_columns_stay(row, options, expected):
     assert tokenized([row], **options) == [{"input_ids": [97]} | expected]
 
 
-def test_many_texts_are_tokenized_at_once_and_none_that_a_resume_passes_over():
+def test_many_texts_are_tokenized_at_once_and_none_that_is_passed_over():
     calls, texts = [], list(map(str, range(5000)))
     source = Shards([texts], iter, tokenize=lambda some: calls.append(some) or codes(some), eos=0)
-    assert len(list(source.read(texts, 1000))) == 4000
-    assert [text for call in calls for text in call] == texts[1000:]
+    assert len(list(source.samples(0, 1000, 2))) == 2000
+    assert [text for call in calls for text in call] == texts[1000::2]
     assert len(calls) < 12
 
 
