@@ -111,6 +111,8 @@ class Items:
         if self.spans is None:
             return Job(number, items, items, float(lengths.sum()))
         owners, wholes, starts = (column[items].tolist() for column in self.spans)
+        if lengths.ndim > 1:  # a sample of several fields is never cut
+            return Job(number, owners, owners, float(lengths.sum()))
         pieces = zip(owners, wholes, starts, (starts + lengths).tolist(), strict=True)
         return Job(number, owners, list(pieces), float(lengths.sum()))
 
@@ -124,7 +126,7 @@ class Items:
         padded = Pricing(limits.pricing.packed).of_batches(limits.room(lengths), plan.offsets)
         samples, skipped = np.diff(plan.offsets), np.zeros(len(firsts))
         if self.spans:
-            starts = self.spans.starts[items].reshape(len(items), -1)[:, 0]
+            starts = self.spans.starts[items]
             samples = np.add.reduceat(starts == 0, firsts, dtype=np.int64)
             if self.cut and self.cut.truncate:
                 skipped = np.add.reduceat(self.spans.wholes[items] - starts - lengths, firsts)
@@ -141,7 +143,7 @@ class Items:
         if self.spans:
             owners, wholes, starts = (column[items] for column in self.spans)
         else:
-            owners, wholes, starts = items, planner.lengths[items], np.zeros_like(lengths)
+            owners, wholes, starts = items, planner.lengths[items], np.zeros(len(items), np.int64)
         rules = {
             name: keys
             if keys is None or keys.codes is None
@@ -170,7 +172,7 @@ class _PieceSource(IndexSource):
 
 
 def _piece(sample: Any, index: int, whole: Any, start: Any, stop: Any) -> Any:
-    if sample is None or (stop == whole and not np.any(start)):
+    if sample is None or (start, stop) == (0, whole):
         return sample
     try:
         return cut_piece(sample, int(whole), int(start), int(stop))

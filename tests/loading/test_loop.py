@@ -208,3 +208,13 @@ def test_a_samplers_state_loads():
     next(batches)
     loader.load_state_dict(sampler.state_dict())
     assert list(loader) == list(batches)
+
+
+def test_batches_of_several_fields_go_on_as_steps():
+    lengths = np.arange(80).reshape(40, 2) % 7 + 0.5
+    batches = Loader(range(40), Budget((20, 20)), lengths, collate_fn=list)
+    served = flat(islice(batches, 3))
+    steps = batches.replace(step_size=8)
+    steps.load_state_dict(batches.state_dict())
+    served += flat(batch for batch, _ in flat(steps.steps("samples")))
+    assert sorted(served) == list(range(40))
