@@ -54,6 +54,7 @@ def _path(field: str, record: Any, names: Sequence[str] = ()) -> Path | None:
 
 
 def _key(name: str, record: Any, names: Sequence[str]) -> Any:
+    keys: list[Any]
     if isinstance(record, Mapping):
         keys = names = list(record)
     else:

@@ -26,6 +26,10 @@ from omniloader.sampling import DistributedBatchSampler, PlannedBatchSampler, Sh
 POLICIES: dict[str, Any] = {"steps": Budget, "bucket": Buckets, "budget": Budget, "packing": Packs}
 
 _POOL_BATCHES = 100  # as Loader pools Buckets
+_POOLS: dict[str, Any] = {
+    "bucket": {"bucket_multiplier": _POOL_BATCHES},
+    "budget": {"pool_size": None},
+}
 _WINDOWS = {"bucket": (2, 5, 10, 20, 50), "budget": (10, 30, 100, 1000)}  # in batches
 _MOST_WINDOWS = 500  # with more, repeats are near zero already, and measuring is slow
 _MOST_STEPS = 500
@@ -137,9 +141,8 @@ class Job:
         whole = {"window": len(self.lengths)} if self.is_sampled else {}
         step = {"step_size": self.step_size or self.batch_size * (self.ranks or 1)}
         yield Setting("steps", (limit if self.max_tokens else self._own_limit()) | step | whole)
-        pools = {"bucket": {"bucket_multiplier": _POOL_BATCHES}, "budget": {"pool_size": None}}
         for kind, options in kinds.items():
-            options = options | pools.get(kind, {})
+            options = options | _POOLS.get(kind, {})
             yield from (Setting(kind, options | {"window": w}) for w in self._windows(kind))
             yield Setting(kind, options | whole)
 

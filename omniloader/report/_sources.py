@@ -54,7 +54,7 @@ def _texts(args: Namespace) -> tuple[Array, Data]:
     auto = needs("transformers", "text with --tokenizer").AutoTokenizer
     tokenizer = auto.from_pretrained(args.tokenizer)
     eos = False if args.eos is None and tokenizer.eos_token_id is None else args.eos
-    options = {"text": fields[0] if fields else None, "eos": eos}
+    options: dict[str, Any] = {"text": fields[0] if fields else None, "eos": eos}
     lines = [
         "from transformers import AutoTokenizer",
         "",

@@ -170,6 +170,7 @@ def _start(
         (at for at in full if at < first), key=lambda at: rows[at].cells.count(""), default=first
     )
     cells = rows[at].cells
+    is_unclear: object
     if at < first:
         is_unclear = _is_missing(cells[-1]) and (cells[-1] or not all(cells[:2]))
         is_unclear = is_unclear or (width > 1 and re.search(r"\d", "".join(cells)))

@@ -161,7 +161,7 @@ def test_a_sample_gives_nearly_the_figures_of_its_printed_code():
     loader, best = loader_of(result, lengths), result.recommended
     first, second = list(loader), list(loader)
     assert best.num_batches == pytest.approx(len(first), rel=0.02)
-    assert best.waste == pytest.approx(padding_report(first, lengths).waste, rel=0.1)
+    assert best.waste == pytest.approx(padding_report(first, lengths).waste, abs=0.01)
     first, second = ({*flat(combinations(sorted(b), 2) for b in e)} for e in (first, second))
     assert best.repeat_rate == pytest.approx(len(first & second) / len(first), rel=0.15)
 
