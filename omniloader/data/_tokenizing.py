@@ -3,11 +3,13 @@
 import copy
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from omniloader._checks import Array, whole_number
+
+_Pair: TypeAlias = tuple[str | None, Any]  # a text if there is one, and what goes with it
 
 _MOST_TEXTS, _MOST_CHARACTERS = 1024, 2**20
 
@@ -40,7 +42,7 @@ class Tokenizing:
     def text_of(self, value: Any) -> str:
         """Return a string as it is, and chat messages as the tokenizer's template writes them."""
         if isinstance(value, str):
-            return value
+            return str(value)
         if isinstance(value, bytes):
             return value.decode("utf-8-sig")
         if not (isinstance(value, list) and value and all(map(_is_message, value))):
@@ -52,19 +54,24 @@ class Tokenizing:
             raise ValueError("these are chat messages, but the tokenizer has no chat template")
         return _Chat(self._tokenizer.apply_chat_template(value, tokenize=False))
 
-    def each(self, pairs: Iterable[tuple[str, Any]]) -> Iterator[tuple[Array, Any]]:
+    def each(self, pairs: Iterable[_Pair]) -> Iterator[tuple[Array | None, Any]]:
         """Yield the pairs with each text, as `text_of` gave it, replaced by its tokens."""
         for some in _in_batches(pairs):
-            texts, others = zip(*some, strict=True)
-            is_chat = isinstance(texts[0], _Chat)  # the template has written the special tokens
-            rows = self._encode(list(texts), not is_chat)
-            if len(rows) != len(texts) or isinstance(rows, Mapping):
-                raise ValueError(
-                    f"tokenize must return a list of ids for each of its {len(texts)} texts, got "
-                    f"{reprlib.repr(rows)}"
-                )
-            eos = None if is_chat else self._eos
-            yield from zip((_ended(ids, eos) for ids in rows), others, strict=True)
+            plain = self._tokens([text for text, _ in some if type(text) is str], False)
+            chats = self._tokens([text for text, _ in some if type(text) is _Chat], True)
+            for text, other in some:
+                yield None if text is None else next(chats if type(text) is _Chat else plain), other
+
+    def _tokens(self, texts: list[str], is_chat: bool) -> Iterator[Array]:
+        """A chat's template has written its special tokens already."""
+        rows = self._encode(texts, not is_chat)
+        if len(rows) != len(texts) or isinstance(rows, Mapping):
+            raise ValueError(
+                f"tokenize must return a list of ids for each of its {len(texts)} texts, got "
+                f"{reprlib.repr(rows)}"
+            )
+        for ids in rows:
+            yield _ended(ids, None if is_chat else self._eos)
 
     def _encode(self, texts: list[str], add_special_tokens: bool) -> Sequence[Sequence[int]]:
         options = {"add_special_tokens": add_special_tokens}
@@ -85,19 +92,19 @@ def _is_message(value: Any) -> bool:
     return isinstance(value, Mapping) and "role" in value
 
 
-def _in_batches(pairs: Iterable[tuple[str, Any]]) -> Iterator[list[tuple[str, Any]]]:
+def _in_batches(pairs: Iterable[_Pair]) -> Iterator[list[_Pair]]:
     """Batches start small, because a `Mix` may want only a few samples of each of many sources."""
-    batch: list[tuple[str, Any]] = []
-    most, characters = 16, 0
+    batch: list[_Pair] = []
+    most, texts, characters = 16, 0, 0
     for pair in pairs:
-        is_full = len(batch) == most or characters > _MOST_CHARACTERS
-        if batch and (is_full or isinstance(pair[0], _Chat) != isinstance(batch[0][0], _Chat)):
-            yield batch
-            batch, most, characters = [], min(2 * most, _MOST_TEXTS), 0
         batch.append(pair)
-        characters += len(pair[0])
-    if batch:
-        yield batch
+        if pair[0] is not None:
+            texts, characters = texts + 1, characters + len(pair[0])
+        if texts in (0, most) or characters > _MOST_CHARACTERS:
+            yield batch
+            most = min(most + texts, _MOST_TEXTS)
+            batch, texts, characters = [], 0, 0
+    yield batch
 
 
 def _ended(ids: Sequence[int], eos: int | None) -> Array:

@@ -7,8 +7,8 @@ import reprlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from functools import cached_property, partial
-from itertools import chain, count, islice
-from typing import Any, TypeGuard
+from itertools import chain, islice
+from typing import Any, TypeAlias, TypeGuard
 from zlib import crc32
 
 import numpy as np
@@ -21,6 +21,8 @@ from omniloader.data._tokenizing import Tokenizing
 from omniloader.streaming._hugging_face import StreamParts, is_stream
 
 __all__ = ["Shards"]
+
+Wanted: TypeAlias = Callable[[int], bool]  # of a position in a shard
 
 
 class Shards:
@@ -104,12 +106,11 @@ class Shards:
         except Exception as error:
             raise RuntimeError(f"cannot read shard {self.names[index]}: {error}") from error
 
-    def samples(self, index: int, start: int = 0, stride: int = 1) -> Iterator[Any]:
-        """Yield a shard's samples at `start`, `start + stride` and so on. No other is tokenized."""
-        read = self.read
-        if isinstance(read, _Prepared):
-            return read(self.shards[index], start, stride)
-        return _every(read, self.seek, self.shards[index], start, stride)
+    def samples(self, index: int, start: int = 0, wanted: Wanted | None = None) -> Iterator[Any]:
+        """Yield a shard's samples from `start` on. One that is not `wanted` may come as `None`."""
+        if isinstance(self.read, _Prepared):
+            return self.read(self.shards[index], start, wanted)
+        return _from(self.read, self.seek, self.shards[index], start)
 
     @cached_property
     def digest(self) -> str:
@@ -128,30 +129,29 @@ class _Prepared:
     tokens: Tokenizing | None
     text: Key | None
 
-    def __call__(self, shard: Any, start: int = 0, stride: int = 1) -> Iterator[dict[str, Any]]:
-        samples = _every(self.read, self.seek, shard, start, stride)
-        if self.tokens is None:
-            yield from map(self._kept, samples)
-        else:
-            texts = self._texts(self.tokens, zip(count(start, stride), samples))
-            for ids, kept in self.tokens.each(texts):
-                yield kept | {"input_ids": ids}
+    def __call__(self, shard: Any, start: int = 0, wanted: Wanted | None = None) -> Iterator[Any]:
+        numbered = enumerate(_from(self.read, self.seek, shard, start), start)
+        pairs = (
+            (None, None)
+            if sample is None or (wanted and not wanted(at))
+            else self._parts(at, sample)
+            for at, sample in numbered
+        )
+        for ids, kept in self.tokens.each(pairs) if self.tokens else pairs:
+            yield kept if ids is None else {**kept, "input_ids": ids}
 
-    def _kept(self, sample: Any) -> dict[str, Any]:
-        return {key: look_up(key, sample) for key in self.columns}
-
-    def _texts(self, tokens: Tokenizing, samples: Iterable[tuple[int, Any]]) -> Iterator[Any]:
-        for position, sample in samples:
-            key = "text" if self.text is None and not isinstance(sample, str) else self.text
-            try:
-                yield tokens.text_of(look_up(key, sample)), self._kept(sample)
-            except ValueError as error:  # this runs a batch ahead of the loader's own position
-                raise ValueError(f"sample {position}: {error}") from error
+    def _parts(self, position: int, sample: Any) -> tuple[str | None, Any]:
+        """Return a sample's text and the columns that it keeps."""
+        key = "text" if self.text is None and not isinstance(sample, str) else self.text
+        try:
+            kept = {column: look_up(column, sample) for column in self.columns}
+            return self.tokens.text_of(look_up(key, sample)) if self.tokens else None, kept
+        except ValueError as error:  # this runs a batch ahead of the loader's own position
+            raise ValueError(f"sample {position}: {error}") from error
 
 
-def _every(read: Any, seek: bool, shard: Any, start: int, stride: int) -> Iterator[Any]:
-    samples = read(shard, start) if seek else read(shard)
-    yield from islice(samples, 0 if seek else start, None, stride)
+def _from(read: Any, seek: bool, shard: Any, start: int) -> Iterator[Any]:
+    yield from read(shard, start) if seek else islice(read(shard), start, None)
 
 
 def as_shards(source: Any, presharded: bool) -> Shards:

@@ -45,8 +45,13 @@ def test_the_text_is_found_and_only_chosen_columns_stay(row, options, expected):
 def test_many_texts_are_tokenized_at_once_and_none_that_is_passed_over():
     calls, texts = [], list(map(str, range(5000)))
     source = Shards([texts], iter, tokenize=lambda some: calls.append(some) or codes(some), eos=0)
-    assert len(list(source.samples(0, 1000, 2))) == 2000
-    assert [text for call in calls for text in call] == texts[1000::2]
+    texts[1002] = None  # an unreadable sample keeps its place
+    found = [
+        each and bytes(each["input_ids"][:-1].tolist()).decode()
+        for each in source.samples(0, 1000, lambda at: at % 2 == 0)
+    ]
+    assert (found[::2], found[1::2]) == (texts[1000::2], [None] * 2000)
+    assert [text for call in calls for text in call] == list(filter(None, texts[1000::2]))
     assert len(calls) < 12
 
 
