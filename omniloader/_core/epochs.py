@@ -17,7 +17,7 @@ from omniloader._core.notes import notes_on_batches, notes_on_tail
 from omniloader._core.plan import NO_BATCHES, Plan, chained, checksum
 from omniloader._core.planner import Planner
 from omniloader._core.seeding import epoch_seed
-from omniloader._core.steps import form_steps, queues
+from omniloader._core.steps import form_steps, queue_sizes, queues
 
 
 class Order(Protocol):
@@ -98,9 +98,9 @@ class Epoch:
     def following(self, section: Section) -> Section:
         bookmark = section.bookmark
         if section.shortcut:
-            held = queues(section.planner, section.left_over).items()
-            counts = tuple((key, len(queue)) for key, queue in held if len(queue))
-            bookmark = Bookmark((Phase(section.planner, section.end),), section.read, counts)
+            keys, counts = queue_sizes(section.planner, section.left_over)
+            held = tuple(zip(keys.tolist(), counts.tolist(), strict=True))
+            bookmark = Bookmark((Phase(section.planner, section.end),), section.read, held)
         return self._open(bookmark, section.end, section.left_over, section.read)
 
     def onwards(self, section: Section) -> Iterator[Section]:
@@ -174,19 +174,14 @@ class Epoch:
         while read < size and (
             size - read < max(window // 2, 2 * grid.size)
             or not planner.window
-            or all(len(queue) < grid.size for queue in queues(planner, waiting).values())
+            or queue_sizes(planner, waiting)[1].max(initial=0) < grid.size
         ):
             newest, missing = self._window(planner, read)
             waiting, left_out = chained([waiting, newest]), np.append(left_out, missing)
-            read, notes = (
-                min(read + window, size),
-                notes + notes_on_batches(planner, newest, missing),
-            )
-        last, whole_epoch, changed = (
-            read == size,
-            read == size and not step,
-            len(bookmark.phases) > 1,
-        )
+            notes = notes + notes_on_batches(planner, newest, missing)
+            read = min(read + window, size)
+        last = read >= size  # a state of a longer stream has read more, and fails its digest
+        whole_epoch, changed = last and not step, len(bookmark.phases) > 1
         plan, left_over = form_steps(
             planner,
             waiting,
@@ -199,9 +194,7 @@ class Epoch:
         if whole_epoch and size and not len(waiting):
             cause = "drop_last=True" if planner.drops_last else "oversize='skip'"
             notes.append(f"the epoch is empty, because {cause} leaves out all {size} samples")
-        in_newest = queues(planner, newest)
-        held = queues(planner, left_over).items()
-        shortcut = all(len(queue) <= len(in_newest.get(key, ())) for key, queue in held)
+        shortcut = not last and _covers(planner, newest, left_over)
         return Section(
             bookmark, step, plan, left_over, left_out, read, last, shortcut, tuple(notes)
         )
@@ -237,6 +230,16 @@ class Epoch:
 
     def _seed(self, planner: Planner, purpose: str, place: int) -> int:
         return epoch_seed(planner.seed, self.number, f"{purpose} {place}" if place else purpose)
+
+
+def _covers(planner: Planner, plan: Plan, other: Plan) -> bool:
+    """Say whether each queue of `plan` is at least as long as that of `other`."""
+    (keys, sizes), (other_keys, other_sizes) = (
+        queue_sizes(planner, plan),
+        queue_sizes(planner, other),
+    )
+    shared = np.isin(keys, other_keys)
+    return shared.sum() == len(other_keys) and bool((sizes[shared] >= other_sizes).all())
 
 
 def _share_splits(wanted: int, counts: Array, units: Array) -> Array:

@@ -7,6 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from omniloader._checks import Array
+from omniloader._core.buckets import in_whole_batches
 from omniloader._core.plan import Plan, chained
 from omniloader._core.planner import Planner
 from omniloader._core.seeding import permutation
@@ -15,11 +16,20 @@ from omniloader._core.sorting import runs_of, sort_pools
 
 def queues(planner: Planner, plan: Plan) -> dict[int, Array]:
     """Return the served batches that may share a step, by `group_by` key, in their order."""
-    if not (planner.grid.same_group and planner.rules.group_by):
-        return {0: plan.order}
-    groups = planner.rules.group_by.at(plan.indices[plan.offsets[plan.order]])
-    order, offsets = runs_of(groups)
-    return {int(groups[order[a]]): plan.order[order[a:b]] for a, b in pairwise(offsets.tolist())}
+    keys = _queue_keys(planner, plan)
+    order, offsets = runs_of(keys)
+    return {int(keys[order[a]]): plan.order[order[a:b]] for a, b in pairwise(offsets.tolist())}
+
+
+def queue_sizes(planner: Planner, plan: Plan) -> tuple[Array, Array]:
+    """Return the rising keys of `queues`, and the number of batches in each."""
+    return np.unique(_queue_keys(planner, plan), return_counts=True)
+
+
+def _queue_keys(planner: Planner, plan: Plan) -> Array:
+    if planner.grid.same_group and planner.rules.group_by:
+        return planner.rules.group_by.at(plan.indices[plan.offsets[plan.order]])
+    return np.zeros(len(plan), np.int64)
 
 
 def form_steps(
@@ -30,33 +40,44 @@ def form_steps(
     Before the epoch's `last` batches, an incomplete step is left over for later. After them the
     grid's `tail` decides. Too few samples for whole steps is an error only if `strict`.
     """
-    grid = planner.grid
-    parts = [plan]
+    if not last:
+        served, left_over = _steps_so_far(planner, plan)
+        return _shuffled(planner, served, seeds), left_over
+    parts, grid, seed = [plan], planner.grid, seeds("tail")
     if grid.same_group:
         parts = [plan.serving(queue).joined() for queue in queues(planner, plan).values()]
-    served, left_over = [], []
+    kept, spares = [], []
     for part in parts:
-        part, spare = _whole_steps(planner, part, seeds("tail"), last, strict)
-        left_over.append(part.serving(part.order[spare]).joined())
-        part = part.serving(np.delete(part.order, spare))
-        if _balances(planner) and len(part):
-            part = part.serving(
-                part.order[steps_by_cost(planner.costs(part)[part.order], grid.size)]
-            )
-        served.append(part)
-    return _shuffled(planner, chained(served), seeds), chained(left_over)
+        part, spare = _whole_steps(planner, part, seed, strict)
+        spares.append(part.serving(part.order[spare]).joined())
+        order = np.delete(part.order, spare)
+        if _balances(planner) and len(order):
+            order = order[steps_by_cost(planner.costs(part)[order], grid.size)]
+        kept.append(part.serving(order))
+    return _shuffled(planner, chained(kept), seeds), chained(spares)
 
 
-def _whole_steps(
-    planner: Planner, plan: Plan, seed: int, last: bool, strict: bool
-) -> tuple[Plan, Array]:
+def _steps_so_far(planner: Planner, plan: Plan) -> tuple[Plan, Plan]:
+    """Return each queue's whole steps, and the rest.
+
+    Rare keys pile up from window to window, so this has no loop over the keys.
+    """
+    if planner.grid.same_group:
+        plan = plan.serving(plan.order[runs_of(_queue_keys(planner, plan))[0]]).joined()
+    keys = _queue_keys(planner, plan)
+    is_served = in_whole_batches(keys, planner.grid.size)
+    order = plan.order[is_served]
+    if _balances(planner):
+        order = order[np.lexsort((planner.costs(plan)[order], keys[is_served]))]
+    return plan.serving(order), plan.serving(plan.order[~is_served]).joined()
+
+
+def _whole_steps(planner: Planner, plan: Plan, seed: int, strict: bool) -> tuple[Plan, Array]:
     """Return `plan`, split if need be, and the places in its order that no step has room for."""
     size, tail = planner.grid.size, planner.grid.tail
     excess = len(plan) % size
-    if not excess or (last and tail == "uneven"):
+    if not excess or tail == "uneven":
         return plan, np.arange(0)
-    if not last:
-        return plan, np.arange(len(plan) - excess, len(plan))
     if tail == "drop":
         # At random: by cost or by place, the same samples would go in every epoch.
         return plan, permutation(len(plan), seed)[:excess]
