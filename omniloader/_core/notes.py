@@ -3,10 +3,10 @@
 import numpy as np
 
 from omniloader._checks import Array
+from omniloader._core.copies import copies_crowd
 from omniloader._core.dealing import where_commonest
 from omniloader._core.plan import Plan
 from omniloader._core.planner import Planner
-from omniloader._core.rules import copies_crowd
 from omniloader._core.steps import queues
 
 _MANY_LONE = 10
@@ -19,10 +19,12 @@ def notes_on_batches(planner: Planner, plan: Plan, left_out: Array) -> list[str]
     # Without a window, the sampler has said so when it was built.
     if planner.limits.oversize == "skip" and len(left_out) and planner.window:
         notes.append(f"skipping samples that do not fit {planner.limits}")
-    if not (planner.rules.apart or planner.rules.together) and copies_crowd(plan):
+    if not (planner.rules.apart or planner.rules.together or planner.spreads) and copies_crowd(
+        plan
+    ):
         notes.append(
             "copies of an oversampled index share a batch far more often than in random batches, "
-            "because they have the same length; pass apart='copies' to keep them apart"
+            "because they have the same length; use Loader, or pass apart='copies'"
         )
     if key := _key_left_alone(planner, plan):
         notes.append(

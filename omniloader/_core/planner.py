@@ -7,16 +7,17 @@ import numpy as np
 
 from omniloader._checks import Array, check_range
 from omniloader._core.buckets import in_whole_batches
+from omniloader._core.copies import extra_copies, spread_copies
 from omniloader._core.cutting import Cut, UnitTooLargeError, cut_samples, units_of
 from omniloader._core.limits import Limits
 from omniloader._core.plan import Plan, checksum, ranges
 from omniloader._core.policies import Buckets, Policy, has_own_cut, limits_of
-from omniloader._core.rules import Rules, extra_copies
+from omniloader._core.rules import Rules
 from omniloader._core.seeding import permutation
 from omniloader._core.sorting import runs_of
 from omniloader._core.splitting import split_costliest
 
-VERSION = 2  # rises when the same lengths, settings and stream would give another plan
+VERSION = 3  # rises when the same lengths, settings and stream would give another plan
 _POOL_BATCHES = 100
 _MANY_COPIES = 0.01
 
@@ -33,7 +34,12 @@ class Grid:
 
 @dataclass(frozen=True, eq=False)
 class Planner:
-    """Everything that decides the batches, except the stream and the epoch."""
+    """Everything that decides the batches, except the stream and the epoch.
+
+    Attributes:
+        spread_copies: Whether copies of an index are kept apart as far as they can be, where no
+            `together` or `apart` rule decides that. It changes nothing if there are no copies.
+    """
 
     lengths: Array
     policy: Policy
@@ -45,6 +51,7 @@ class Planner:
     seed: int = 0
     cut: Cut | None = None  # a sampler's own, in place of the policy's
     grid: Grid = Grid()
+    spread_copies: bool = False
     version: int = VERSION
 
     @cached_property
@@ -84,6 +91,10 @@ class Planner:
     def drops_last(self) -> bool:
         return isinstance(self.policy, Buckets) and self.policy.drop_last
 
+    @property
+    def spreads(self) -> bool:
+        return self.spread_copies and not (self.rules.together or self.rules.apart or self.cut)
+
     def room(self, indices: Array) -> Array:
         return self.limits.room(self.lengths[indices])
 
@@ -113,7 +124,7 @@ class Planner:
 
         `drop_last` applies only if these are the epoch's `last` indices.
         """
-        self.rules.check(indices)
+        indices = self._under_rules(indices)
         if self.drops_last and last:
             indices = self._whole_batches(indices)
         lengths = self.lengths[indices]
@@ -129,7 +140,7 @@ class Planner:
 
     def cut_whole(self, indices: Array) -> Plan:
         """Return the batches of `indices` as one pool, in no special order. None is left out."""
-        self.rules.check(indices)
+        indices = self._under_rules(indices)
         order, offsets = self._cut_pools(indices, self.lengths[indices], None, self.cut)
         return Plan(indices[order], offsets, np.arange(len(offsets) - 1))
 
@@ -156,6 +167,16 @@ class Planner:
         firsts = np.searchsorted(offsets, plan.offsets)
         return Plan(plan.indices, offsets, ranges(firsts[plan.order], np.diff(firsts)[plan.order]))
 
+    def _under_rules(self, indices: Array) -> Array:
+        """Check the rules, and put each `together` group's samples in the dataset's order."""
+        self.rules.check(indices)
+        if not self.rules.together or self.version < 3:
+            return indices
+        keys, ordered = self.rules.together.at(indices), np.empty_like(indices)
+        rising = runs_of(indices)[0]
+        ordered[runs_of(keys)[0]] = indices[rising[runs_of(keys[rising])[0]]]
+        return ordered
+
     def _whole_batches(self, indices: Array) -> Array:
         size = self.limits.max_batch_size or 1
         if not self.rules:
@@ -173,7 +194,11 @@ class Planner:
         if pool_size is None and self._copies_need_pools(indices):
             pool_size = self._pool_of_batches(self.limits.room(lengths))
             own_cut = own_cut if self.version > 1 else None  # planner 1 failed to ask it here
-        return self._cut_pools(indices, lengths, pool_size, own_cut)
+        cut = self._cut_pools(indices, lengths, pool_size, own_cut)
+        if self.spreads and extra_copies(indices):
+            groups = self.rules.group_by.at(indices) if self.rules.group_by else None
+            return spread_copies(self.policy, lengths, pool_size, groups, indices, cut)
+        return cut
 
     def _cut_pools(
         self, indices: Array, lengths: Array, pool_size: int | None, own_cut: Cut | None

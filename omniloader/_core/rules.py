@@ -10,12 +10,7 @@ from omniloader._arrow import column_values
 from omniloader._checks import Array
 from omniloader._core.cutting import small_keys
 from omniloader._core.dealing import met_before
-from omniloader._core.plan import Plan, run_numbers
 from omniloader._core.sorting import runs_of
-
-_MANY_MEETINGS = 20
-_FAR_MORE_OFTEN = 5
-_SAMPLES_TO_CHECK = 50_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,32 +94,3 @@ def as_keys(name: str, values: Any, size: int) -> Keys | None:
         return Keys(np.asarray(values))  # so that a list gives the same batches as an array
     codes = {key: code for code, key in enumerate(dict.fromkeys(values))}
     return Keys(np.fromiter(map(codes.__getitem__, values), np.int64, size), tuple(codes))
-
-
-def extra_copies(indices: Array) -> int:
-    """Return how many of `indices` repeat an earlier one."""
-    size = int(indices.max(initial=0)) + 1
-    if size > 16 * len(indices):
-        return int(np.count_nonzero(np.diff(np.sort(indices)) == 0))
-    seen = np.zeros(size, bool)
-    seen[indices] = True
-    return len(indices) - int(np.count_nonzero(seen))
-
-
-def copies_crowd(plan: Plan) -> bool:
-    """Say whether copies of an index share a batch far more often than in random batches."""
-
-    def pairs(counts: Array) -> float:
-        return float((counts * (counts - 1.0)).sum() / 2)
-
-    def equal_pairs(values: Array) -> float:
-        return pairs(np.unique(values, return_counts=True)[1])
-
-    size = len(plan.indices)
-    # Most epochs have no copies, and some of the batches are enough to see that.
-    some = plan.serving(plan.order[:: 1 + size // _SAMPLES_TO_CHECK]).joined()
-    if extra_copies(some.indices) < _MANY_MEETINGS:
-        return False
-    met = equal_pairs(run_numbers(plan.offsets) * size * 4 + small_keys(plan.indices))
-    by_chance = equal_pairs(plan.indices) * pairs(np.diff(plan.offsets)) / pairs(np.array(size))
-    return met >= _MANY_MEETINGS and met > _FAR_MORE_OFTEN * by_chance

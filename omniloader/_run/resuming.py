@@ -24,6 +24,7 @@ def saved_form(place: IndexedPlace, share: Share) -> State:
             "replanned": phase.replanned,
             "partial": phase.partial,
             "planner": phase.planner.version,
+            "spread_copies": phase.planner.spread_copies,
             "settings": settings_of(phase.planner),
         }
         for phase in section.bookmark.phases
@@ -113,7 +114,11 @@ def _bookmark(plan: Mapping[str, Any], here: Planner) -> Bookmark:
         settings = (
             settings_of(here) | {"regime": here.limits.settings()["regime"]} | phase["settings"]
         )
-        planner = planner_of(settings, phase["planner"], here)
+        planner = planner_of(settings, here)
+        # These two are no setting of the user's, so an epoch ends in the way that it began.
+        way = {"version": phase["planner"], "spread_copies": phase.get("spread_copies", False)}
+        if any(getattr(planner, name) != value for name, value in way.items()):
+            planner = replace(planner, **way)
         partial = tuple(phase.get("partial", Phase.partial))
         phases.append(Phase(planner, phase["step"], phase["replanned"], partial))
     return Bookmark(tuple(phases), plan["read"], tuple(map(tuple, plan["held"])))

@@ -1,7 +1,6 @@
 """A planner's settings as plain values, and a planner made from them again."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from omniloader._core.planner import Grid, Planner
@@ -29,10 +28,10 @@ def settings_of(planner: Planner) -> dict[str, Any]:
     }
 
 
-def planner_of(settings: Mapping[str, Any], version: int, here: Planner) -> Planner:
+def planner_of(settings: Mapping[str, Any], here: Planner) -> Planner:
     """Return the planner with these settings. Its lengths, keys and code are those of `here`."""
     if all(settings[name] == value for name, value in settings_of(here).items()):
-        return here if version == here.version else replace(here, version=version)
+        return here
     rules = {
         name: Keys() if settings[name] == "copies" else keys if settings[name] else None
         for name, keys in vars(here.rules).items()
@@ -43,7 +42,6 @@ def planner_of(settings: Mapping[str, Any], version: int, here: Planner) -> Plan
         rules=Rules(**rules),
         cut=here.cut if settings["own_cut"] else None,
         grid=Grid(*(settings[name] for name in GRID_SETTINGS)),
-        version=version,
         **{name: settings[name] for name in _PLAIN},
     )
 

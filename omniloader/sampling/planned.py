@@ -47,7 +47,8 @@ class PlannedBatchSampler(BatchSamplerFront, ABC):
             error.
         window: Plan this many samples at a time, instead of the whole epoch at once.
         group_by: A key for each sample. All samples in a batch have the same key.
-        together: A key for each sample. Samples with the same key share a batch, side by side.
+        together: A key for each sample. Samples with the same key share a batch, side by side
+            and in the order of the dataset.
         apart: A key for each sample. Samples with the same key never share a batch. Pass
             `"copies"` to keep the copies of a repeated index apart.
         shuffle: Whether to shuffle the batches across the epoch or window.

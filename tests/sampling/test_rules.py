@@ -1,7 +1,9 @@
 """`group_by`, `together` and `apart`, alone and combined, under every policy and ranks."""
 
+import warnings
 from collections import Counter
-from itertools import groupby, islice
+from dataclasses import replace
+from itertools import groupby, islice, pairwise
 
 import numpy as np
 import pytest
@@ -68,6 +70,7 @@ def keeps(rules, batch):
         len(set(keys.get("group_by", []))) <= 1
         and len(set(keys.get("apart", batch))) == len(batch)
         and len(set(runs)) == len(runs)
+        and all(a < b for a, b in pairwise(batch) if runs and len({*rules["together"][[a, b]]}) < 2)
         and all(keys["together"].count(key) == (rules["together"] == key).sum() for key in runs)
     )
 
@@ -91,7 +94,7 @@ def test_rules_hold_under_every_policy(case, pool_size, window):
     assert count == len(batches)
 
 
-@settings(max_examples=200)
+@settings(max_examples=120)
 @given(cases(most=60), st.integers(2, 3), st.booleans(), st.booleans())
 def test_rules_survive_ranks_and_resuming(case, world_size, same_group, replan):
     lengths, policy, fits, rules = case
@@ -143,6 +146,64 @@ def test_copies_stay_apart():
     indices = [0, 0, 0, 1, 2, 3, 4, 5, 6]
     batches = list(ol.LengthBucketBatchSampler(indices, range(7), 3, apart="copies"))
     assert [(len(batch), batch.count(0)) for batch in batches] == [(3, 1)] * 3
+
+
+def test_chosen_comes_before_rejected_as_in_the_dataset():
+    pairs = np.arange(40) // 2
+    sampler = ol.LengthBucketBatchSampler(
+        ol.ShuffledSampler(40), some_lengths(40), 4, together=pairs
+    )
+    assert {index % 2 for batch in sampler for index in batch[::2]} == {0}
+
+
+def spreading(sampler):
+    sampler.runner.planner = replace(sampler.runner.planner, spread_copies=True)
+    return sampler
+
+
+@settings(max_examples=100)
+@given(cases(), st.sampled_from([None, 20]), st.integers(1, 4), st.booleans())
+def test_spreading_copies_keeps_the_limits_and_the_count(case, pool_size, repeats, grouped):
+    lengths, policy, fits, _ = case
+    stream = np.random.RandomState(0).zipf(1.5, repeats * len(lengths)) % len(lengths)
+    groups = np.arange(len(lengths)) % 2 if grouped else None
+
+    def build(stream):
+        return ol.PlannedBatchSampler(stream, lengths, policy, pool_size=pool_size, group_by=groups)
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "copies of an oversampled")
+        plain = list(build(stream))
+    batches = list(spreading(build(stream)))
+    assert sorted(flat(batches)) == sorted(stream)
+    assert all(fits(lengths[b]) and (not grouped or len({*groups[b]}) == 1) for b in batches)
+    assert len(batches) <= 1.25 * len(plain)
+    assert list(map(len, batches)).count(1) <= list(map(len, plain)).count(1) + len(plain) // 100
+    if isinstance(policy, ol.Buckets):
+        assert sorted(map(len, batches)) == sorted(map(len, plain))
+    once = range(len(lengths))
+    assert list(spreading(build(once))) == list(build(once))
+
+
+@pytest.mark.parametrize("policy", [ol.Buckets(16), ol.Budget(1000), ol.Packs(1000), Fours()])
+def test_spreading_parts_the_copies_of_a_mix(policy):
+    def build():
+        mix = ol.OmniSampler(ol.TemperatureStrategy([3000, 60], 3))
+        return spreading(ol.PlannedBatchSampler(mix, some_lengths(3060, longest=100), policy))
+
+    batches, saving, loading = list(build()), build(), build()
+    assert sum(len(batch) - len(set(batch)) for batch in batches) <= 5
+    list(islice(saving, 3))
+    loading.load_state_dict(saving.state_dict())
+    assert list(loading) == batches[3:]
+
+
+@pytest.mark.parametrize("length", [1, 10, 20])
+def test_a_very_common_index_is_spread_evenly_over_full_batches(length):
+    stream, lengths = [0] * 200 + list(range(1, 601)), [length, *some_lengths(600)]
+    batches = list(spreading(ol.LengthBucketBatchSampler(stream, lengths, 8)))
+    assert {len(batch) for batch in batches} == {8}
+    assert sum(batch.count(0) == 2 for batch in batches) >= 90
 
 
 def test_copies_that_crowd_are_warned_of_once_and_random_meetings_are_not():

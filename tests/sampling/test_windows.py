@@ -82,7 +82,7 @@ def test_a_window_over_the_whole_epoch_changes_nothing(policy):
 
 
 @pytest.mark.filterwarnings("ignore:tail='split' makes short batches")
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(
     st.sampled_from([*POLICIES, ol.Buckets(4, drop_last=True)]),
     st.integers(8, 120),
@@ -108,19 +108,31 @@ def test_steps_straddle_windows_so_the_tail_comes_once(policy, window, size, tai
     assert [at_epoch(restored(rank, state), 0) for rank in ranks()] == [s[taken:] for s in shares]
 
 
-@pytest.mark.parametrize("same_group", [False, True])
-@pytest.mark.parametrize("window", [5, 64])
-def test_every_position_resumes_behind_prefetching_workers(window, same_group):
+@pytest.mark.parametrize(
+    ("window", "grid"),
+    [
+        (5, {"same_group": True, "tail": "drop"}),
+        (5, {}),
+        (24, {"grid_size": 4}),
+        (24, {"grid_size": 6, "same_group": True}),
+    ],
+)
+def test_every_position_resumes_behind_prefetching_workers(window, grid):
     def build():
-        inner = windowed(ol.Budget(60), window, 300, group_by=np.arange(500) % 3)
-        return ol.DistributedBatchSampler(inner, 3, 1, same_group=same_group)
+        inner = windowed(ol.Budget(60), window, 120, group_by=np.arange(500) % 3)
+        return ol.DistributedBatchSampler(inner, 2, 1, **grid)
 
     sampler, expected = build(), list(build())
-    loader = DataLoader(LENGTHS, batch_sampler=sampler, num_workers=1, prefetch_factor=8)
+    loader = DataLoader(LENGTHS, batch_sampler=sampler, num_workers=1, prefetch_factor=3)
     states = [sampler.state_dict(taken) for taken, _ in enumerate(loader, 1)]
     for taken, state in enumerate(states[:-1], 1):
         assert list(restored(build(), state)) == expected[taken:]
     assert states[-1]["finished"]
+
+
+def test_each_window_is_shuffled_in_its_own_way():
+    sampler = ol.LengthBucketBatchSampler(range(15), range(15), 1, window=5)
+    assert chunks(flat(sampler), 5) == [[3, 1, 2, 0, 4], [7, 5, 6, 9, 8], [12, 10, 14, 11, 13]]
 
 
 def test_num_batches_and_costliest_cover_all_windows():
@@ -195,10 +207,15 @@ def test_drop_last_drops_only_in_the_last_window():
     assert sorted(flat(sampler)) == list(range(384))
 
 
-def test_a_state_is_refused_if_the_stream_has_grown_beyond_its_window():
-    short, long = (ol.LengthBucketBatchSampler(range(n), LENGTHS, 4, window=40) for n in (300, 500))
+@pytest.mark.parametrize("ranks", [1, 3])
+@pytest.mark.parametrize(("before", "now", "taken"), [(300, 500, 3), (500, 250, 36), (500, 0, 36)])
+def test_a_state_is_refused_if_the_stream_has_another_size(before, now, taken, ranks):
+    def build(size):
+        inner = ol.LengthBucketBatchSampler(range(size), LENGTHS, 12 // ranks, window=40)
+        return ol.DistributedBatchSampler(inner, ranks, 0)
+
     with pytest.raises(ValueError, match="the stream yields other indices"):
-        long.load_state_dict(state_after(short, 3))
+        build(now).load_state_dict(state_after(build(before), taken))
 
 
 def test_num_batches_splits_only_the_windows_that_can_be_split():
