@@ -106,15 +106,10 @@ def stateful_loader_snapshots() -> bool:
     return bool(_frame(_STATEFUL, "_get_main_state"))
 
 
-def warn_of_prefetched(count: int) -> None:
-    """Warn of a state that is `count` batches ahead of the loop, unless a loader allows for it."""
-    if not stateful_loader_snapshots():
-        warnings.warn(
-            f"DataLoader's workers have drawn {count} batches that the loop has not taken, and a "
-            "run resumed from this state would skip them; pass state_dict(consumed=i + 1), where "
-            "i counts the pass's batches from 0",
-            stacklevel=4,
-        )
+def framework_shards() -> bool:
+    """Say whether Accelerate or Lightning looks after the ranks. `check_pass` checks those."""
+    dealers = ("__iter__", "_iter_with_no_split", "_iter_with_split")
+    return bool(_frame(_ACCELERATE, *dealers) or _frame(_LIGHTNING, "setup_data", "run"))
 
 
 def check_pass(this: Pass, promised: int | None, shards: int, resumed_epoch: int) -> None:

@@ -86,12 +86,19 @@ class IndexSource:
         self.last_pass_sharded = False  # a sampler and its DistributedBatchSampler share a stream
         self._assigned: int | None = None
         self._requests = 0
+        self._first_epoch = self.epoch
 
     @property
     def epoch(self) -> int | None:
         """The stream's own epoch, or else the one that was last set, if any."""
         epoch = getattr(self.sampler, "epoch", self._assigned)
         return None if epoch is None else int(epoch)
+
+    @property
+    def chosen_epoch(self) -> int | None:
+        """`epoch`, unless nobody has ever set it. Only our own streams can tell that."""
+        is_untouched = self._is_ours and not self.sampler.epoch_requests
+        return None if is_untouched and self.epoch == self._first_epoch else self.epoch
 
     def set_epoch(self, epoch: int) -> None:
         self._assigned = whole_number("epoch", epoch, 0)
@@ -138,7 +145,7 @@ class IndexSource:
     def draw(self, seed: int, epoch: int, torch_seed: int | None, whole: bool) -> Order:
         """Return the stream's indices for `epoch`, and leave the stream at the epoch it had."""
         stream = self._read(whole)
-        if type(stream).__iter__ is ArraySampler.__iter__:
+        if self._is_ours:
             return stream.order_at(epoch)
         if isinstance(stream, range):
             return RangeOrder(stream)
@@ -163,14 +170,18 @@ class IndexSource:
     def fingerprint(self, epoch: int) -> list[object]:
         """Return a value that changes with the stream's length, indices, weights or settings."""
         stream = self.sampler
-        if type(stream).__iter__ is ArraySampler.__iter__:
+        if self._is_ours:
             return list(map(_mark, stream.inputs_at(epoch)))
         attributes = getattr(stream, "__dict__", {})
         return [len(stream), _mark(stream), *(_mark(each, 3) for each in attributes.values())]
 
+    @property
+    def _is_ours(self) -> bool:
+        return type(self.sampler).__iter__ is ArraySampler.__iter__
+
     def _read(self, whole: bool) -> Any:
-        is_ours = whole and isinstance(self.sampler, ArraySampler)
-        return self.sampler.unsharded() if is_ours else self.sampler
+        can_unshard = whole and isinstance(self.sampler, ArraySampler)
+        return self.sampler.unsharded() if can_unshard else self.sampler
 
     def _tell(self, epoch: int) -> None:
         if hasattr(self.sampler, "set_epoch"):

@@ -1,4 +1,4 @@
-"""The one owner of a batch sampler's epoch and place. `docs/epochs.md` states its rules."""
+"""The one owner of a batch sampler's epoch and place. `docs/samplers.md` states its rules."""
 
 import warnings
 from collections.abc import Iterator
@@ -15,6 +15,7 @@ from omniloader._run.indices import IndexSource
 from omniloader._run.passes import Passes
 from omniloader._run.place import IndexedPlace, Pass, Remaining
 from omniloader._run.plans import Plans
+from omniloader._run.ranks import group_size
 from omniloader._run.resuming import check_replay, for_replay, saved_form
 from omniloader._run.state import parse_state
 
@@ -42,7 +43,7 @@ class Runner:
         self.passes = Passes()
         self._restored: IndexedPlace | None = None
         self._resumed_epoch = 0
-        self._counted = 0  # the coming epoch, as long as nobody has set one
+        self._counted = source.epoch or 0  # the coming epoch, as long as nobody has set one
         self._stamp = source.request_stamp
         self._torch_seed: int | None = None  # fixed by the first pass, or by a loaded state
         self._plans = Plans(source, self.sharded)
@@ -74,17 +75,17 @@ class Runner:
 
     @property
     def coming_epoch(self) -> int:
-        epoch = self.source.epoch
+        epoch = self.source.chosen_epoch
         return self._counted if epoch is None else epoch
 
     @property
     def current(self) -> Pass | None:
         """The pass whose place is saved, until a new iterator or another epoch replaces it."""
-        return self.passes.current(self.source.epoch)
+        return self.passes.current(self.source.chosen_epoch)
 
     @property
     def running(self) -> Pass | None:
-        return self.passes.running(self.source.epoch)
+        return self.passes.running(self.source.chosen_epoch)
 
     @property
     def restored(self) -> IndexedPlace | None:
@@ -121,16 +122,9 @@ class Runner:
     def begin(self) -> Pass:
         """Start the coming pass."""
         this, planner, last = self.coming_pass(), self.planner, self.passes.last
-        shards = self._shards
-        guards.check_pass(this, self._promised_len, shards, self._resumed_epoch)
+        guards.check_pass(this, self._promised_len, self._shards, self._resumed_epoch)
         if not self.sharded:
-            self.source.check_ranks()
-        if shards > 1 and not (self.sharded or planner.has_known_count):
-            self.tell(
-                f"the stream is sharded among {shards} ranks, which can get different numbers of "
-                "batches and hang training; give the batch sampler a whole stream, such as "
-                "ShuffledSampler(size), and wrap it in DistributedBatchSampler"
-            )
+            self._check_ranks()
         repeats = last and last.served and last.epoch == this.epoch and not self._asked
         if repeats and (planner.shuffle or self.source.is_random):
             self.tell(
@@ -159,15 +153,19 @@ class Runner:
 
     def save(self, consumed: int | None = None) -> dict[str, Any]:
         current, place = self.current, self.restored
-        served = current.served if current else 0
+        served, is_snapshot = current.served if current else 0, guards.stateful_loader_snapshots()
         if consumed is not None and whole_number("consumed", consumed, 0) > served:
             raise ValueError(
                 f"consumed={consumed}, but the current pass has served {served} batches; "
                 "count from 0 in every pass, a resumed one too"
             )
         if current:
-            if consumed is None and current.taken < served:
-                guards.warn_of_prefetched(served - current.taken)
+            if consumed is None and current.taken < served and not is_snapshot:
+                raise RuntimeError(
+                    f"DataLoader's workers have drawn {served - current.taken} batches that the "
+                    "loop has not taken, and a resumed run would skip them; use Loader, or pass "
+                    "state_dict(consumed=i + 1), where i counts this loop's batches from 0"
+                )
             place = current.place_after(served if consumed is None else int(consumed))
         elif not place or (self.passes.unstarted and place.epoch != self.coming_epoch):
             place = IndexedPlace(self.coming_epoch, self._or_own(self._torch_seed))
@@ -177,7 +175,7 @@ class Runner:
                 "many were served; call state_dict() and load_state_dict() on that"
             )
         state = saved_form(place, self.share)
-        if guards.stateful_loader_snapshots():
+        if is_snapshot:
             state = for_replay(state, self.planner, self.share)
         return state.to_dict()
 
@@ -209,6 +207,23 @@ class Runner:
         """Whether somebody has set the epoch since the last pass began or state was loaded."""
         return self.source.request_stamp != self._stamp
 
+    def _check_ranks(self) -> None:
+        """Say what goes wrong among ranks, where this sampler does not share out the batches."""
+        self.source.check_ranks()
+        if self._shards > 1 and not self.planner.has_known_count:
+            self.tell(
+                f"the stream is sharded among {self._shards} ranks, which can get different "
+                "numbers of batches and hang training; give the batch sampler a whole stream, such "
+                "as ShuffledSampler(size), and wrap it in DistributedBatchSampler"
+            )
+        knows_ranks = hasattr(self.source.sampler, "num_replicas")
+        if group_size() > 1 and not (knows_ranks or guards.framework_shards()):
+            self.tell(
+                f"nothing shares this sampler's batches among the {group_size()} ranks, so each "
+                "gets all of them; use Loader, or wrap the sampler in DistributedBatchSampler "
+                "(with num_replicas=1 if each rank works alone)"
+            )
+
     def _epoch_after(self, place: IndexedPlace, stay: bool) -> int:
         # StatefulDataLoader loads only as a pass begins, which is after the loop's set_epoch.
         if place.finished and self._asked and self.coming_epoch >= place.epoch:
@@ -218,7 +233,7 @@ class Runner:
     def _move_to(self, place: IndexedPlace, stay: bool) -> None:
         """Make `place` the place. With `stay`, a finished epoch still gets its empty pass."""
         self._resumed_epoch = epoch = self._epoch_after(place, stay)
-        if self.source.epoch is None:
+        if self.source.chosen_epoch is None:
             self._counted = epoch
         else:
             self.source.set_epoch(epoch)

@@ -1,23 +1,24 @@
 """What every batch sampler offers. Each method hands its work to the sampler's runner."""
 
 import heapq
+import reprlib
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from copy import copy
 from dataclasses import replace
-from itertools import chain
 from typing import Any
 
 import numpy as np
 from torch.utils.data import Sampler
 from typing_extensions import override
 
-from omniloader._checks import whole_number
+from omniloader._checks import Array, whole_number
 from omniloader._run.indices import SamplerView
-from omniloader._run.ranks import gather_from_ranks, resolve_rank
+from omniloader._run.ranks import gather_from_ranks
 from omniloader._run.runner import Runner
+from omniloader._samples import own_copy
 
-_FIXED = ("sampler", "lengths", "batch_size", "num_replicas", "grid_size", "batch_sampler", "cut")
+_FIXED = ("sampler", "lengths", "batch_size", "num_replicas", "rank", "grid_size", "batch_sampler")
 
 
 class BatchSamplerFront(Sampler[list[int]]):
@@ -45,15 +46,9 @@ class BatchSamplerFront(Sampler[list[int]]):
         if runner and name in ("seed", "shuffle"):
             checked: Any = whole_number(name, value, 0) if name == "seed" else bool(value)
             runner.planner = replace(runner.planner, **{name: checked})
-        elif runner and name == "rank" and runner.sharded:
-            rank = resolve_rank(runner.share.num_replicas, whole_number(name, value, 0))[1]
-            runner.share = replace(runner.share, rank=rank)
         elif runner and name in _FIXED and hasattr(self, name):
-            if name == "batch_size" and runner.planner.cut:
-                if runner.planner.batch_size not in (None, value):
-                    message = "assigning batch_size has no effect on the cut() that you inherit"
-                    warnings.warn(message, stacklevel=2)
-            elif not _is_same(value, getattr(self, name)):
+            is_its_own = name == "batch_size" and runner.planner.cut  # a subclass's cut() reads it
+            if not (is_its_own or _is_same(value, getattr(self, name))):
                 message = f"assigning {name} has no effect; build a new sampler with that {name}"
                 warnings.warn(message, stacklevel=2)
                 return
@@ -85,8 +80,8 @@ class BatchSamplerFront(Sampler[list[int]]):
         """Return the position in the run, as a small dict of plain values.
 
         Args:
-            consumed: How many batches the current loop has taken. Pass it whenever a plain
-                DataLoader has workers, because they fetch ahead of the loop.
+            consumed: How many batches the current loop has taken. It is required while a plain
+                DataLoader's workers have fetched ahead of the loop.
         """
         return self.runner.save(consumed)
 
@@ -122,40 +117,56 @@ class BatchSamplerFront(Sampler[list[int]]):
     def restore_order(self, outputs: Iterable[Any]) -> list[Any]:
         """Return the per-sample outputs of the last pass, ordered by dataset index.
 
-        A sample that was skipped or dropped gets `None`, so that the others keep their positions.
-        After a resume, the result holds only the samples served since then, and no `None`. With a
-        `DistributedBatchSampler`, call it on every rank. Each gets the outputs of all ranks.
+        A sample that the pass did not serve gets `None`, so that the others keep their positions:
+        one that was skipped, dropped, or served before a resume. With a `DistributedBatchSampler`,
+        call it on every rank. Each gets the outputs of all ranks, on the CPU.
 
         Args:
-            outputs: For each batch of the pass, a list or tensor with one entry per sample.
+            outputs: For each batch of the pass, a list or tensor with one entry per sample. It may
+                lack the samples of length 0, which is what `sequence_lengths` gives a sample that
+                is `None`. For a batch without any output, pass `None`.
         """
         last, outputs, share = self.runner.passes.last, list(outputs), self.runner.share
         if any(isinstance(output, Mapping | tuple) for output in outputs):
             raise TypeError("each of outputs must be a list or tensor; restore one field at a time")
         batches = list(last.batches()) if last else []
-        sizes = [len(batch) for batch in batches]
-        # Compare the counts first, because the items of joined outputs may have no length.
-        if len(outputs) != len(sizes) or [len(output) for output in outputs] != sizes:
+        if len(outputs) != len(batches):
             raise ValueError(
                 f"outputs must be a list of the last pass's {len(batches)} batches, not joined, "
                 f"each with one entry for each sample; got {len(outputs)} items"
-                + (", but of other sizes" if len(outputs) == len(batches) else "")
             )
         if last and last.served < len(batches) and last.epoch != self.runner.passes.whole_epoch:
             raise ValueError(
                 f"the last pass stopped after {last.served} of its {len(batches)} batches, so "
                 "these outputs are from another; call restore_order before you take more batches"
             )
-        # Keyed by rank, because model-parallel processes hold the same share.
-        shares = dict(gather_from_ranks((share.rank, (batches, outputs)), share.num_replicas))
-        indices, entries = (
-            [*chain.from_iterable(chain.from_iterable(each[part] for each in shares.values()))]
-            for part in (0, 1)
+        done = [
+            (_owners(batch, len(output), self.lengths), output)
+            for batch, output in zip(batches, outputs, strict=True)
+            if output is not None
+        ]
+        if share.num_replicas > 1:
+            # A view would be sent with all of its base. Model-parallel processes share a rank.
+            mine = share.rank, [(batch, own_copy(output)) for batch, output in done]
+            shares = dict(gather_from_ranks(mine, share.num_replicas))
+            done = [pair for theirs in shares.values() for pair in theirs]
+        indices = [index for batch, _ in done for index in batch]
+        entries = [entry for _, output in done for entry in output]
+        return _in_order(entries, indices, last.remaining.epoch.order[:] if last else [])
+
+
+def _owners(batch: list[int], count: int, lengths: Array) -> list[int]:
+    """Return the samples of `batch` that `count` outputs belong to."""
+    if count == len(batch):
+        return batch
+    readable = [index for index in batch if lengths[index].any()]
+    if count != len(readable):
+        raise ValueError(
+            f"outputs must have one entry for each sample, but the batch {reprlib.repr(batch)} has "
+            f"{len(batch)} samples and {count} entries; if some samples are None, use Loader.map, "
+            "or give them length 0 as sequence_lengths does"
         )
-        is_whole = last and not (last.place.position or last.place.finished)
-        return _in_order(
-            entries, indices, last.remaining.epoch.order[:] if last and is_whole else indices
-        )
+    return readable
 
 
 def _in_order(entries: list[Any], indices: list[int], drawn: Any) -> list[Any]:

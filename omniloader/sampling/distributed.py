@@ -22,7 +22,7 @@ from omniloader.sampling.planned import PlannedBatchSampler
 __all__ = ["DistributedBatchSampler"]
 
 
-@PlannedBatchSampler.register  # programs test for that class to recognise any of our samplers
+@PlannedBatchSampler.register  # so that one isinstance test finds any of our batch samplers
 class DistributedBatchSampler(BatchSamplerFront):
     """Share the batches of a batch sampler among ranks, so that each sample is used once.
 

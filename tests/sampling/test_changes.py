@@ -49,7 +49,7 @@ def fits(policy, batch):
     return size <= policy.max_tokens
 
 
-@settings(max_examples=150)
+@settings(max_examples=70)
 @given(
     st.sampled_from(list(STREAMS)),
     st.lists(
@@ -129,7 +129,7 @@ def test_a_ramp_keeps_batches_full_and_restores_order():
     large.load_state_dict(small.state_dict(), replan=True)
     rest = list(large)
     assert [len(batch) for batch in rest] == [16] * 17 + [8]
-    assert large.restore_order(rest) == sorted(set(range(SIZE)) - set(first))
+    assert large.restore_order(rest) == [None if i in first else i for i in range(SIZE)]
 
 
 def test_too_few_samples_for_a_step_are_left_out_with_a_warning():

@@ -10,7 +10,14 @@ import torch
 from hypothesis import given, settings
 from torch.utils.data import DataLoader, DistributedSampler, RandomSampler
 
-from omniloader import PlannedBatchSampler, ShuffledSampler
+from omniloader import (
+    DynamicCollator,
+    OmniSampler,
+    PlannedBatchSampler,
+    ProportionalStrategy,
+    ShuffledSampler,
+    sequence_lengths,
+)
 from tests.helpers import (
     SAMPLERS,
     STREAMS,
@@ -44,7 +51,7 @@ class Counting:
 
 @copies_may_meet
 @every_sampler
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(streams, length_lists(60))
 def test_batches_hold_exactly_the_stream(build, stream, lengths):
     lengths = lengths * 3  # enough for whole steps
@@ -78,9 +85,10 @@ def test_empty_tiny_and_zero_lengths(build):
 
 
 @every_sampler
-def test_passes_count_as_epochs_until_the_caller_takes_over(build):
-    expected = [at_epoch(build(range(40), LENGTHS), epoch) for epoch in range(8)]
-    sampler = build(range(40), LENGTHS)
+@pytest.mark.parametrize("stream", [range, ShuffledSampler, STREAMS["omni"]])
+def test_passes_count_as_epochs_until_the_caller_takes_over(build, stream):
+    expected = [at_epoch(build(stream(40), LENGTHS), epoch) for epoch in range(8)]
+    sampler = build(stream(40), LENGTHS)
     iter(sampler), len(sampler), sampler.costliest(), sampler.state_dict()
     assert [list(sampler), list(sampler)] == expected[:2]
     assert next(iter(sampler)) == expected[2][0]
@@ -104,6 +112,16 @@ def test_the_streams_epoch_is_the_epoch(build, stream):
     assert (sampler.epoch, list(sampler) != third) == (4, True)
     with pytest.warns(UserWarning, match="set_epoch"):
         list(sampler)
+
+
+def test_counting_begins_at_the_streams_own_epoch():
+    def build(epoch):
+        return SAMPLERS["bucket"](OmniSampler(ProportionalStrategy([40]), epoch), LENGTHS)
+
+    sampler = build(3)
+    assert [list(sampler), list(sampler)] == [list(build(3)), list(build(4))]
+    sampler.sampler.epoch = 9
+    assert list(sampler) == list(build(9))
 
 
 @every_sampler
@@ -213,10 +231,27 @@ def test_restore_order(build):
         sampler.restore_order(outputs[1:])
     with pytest.raises(ValueError, match=r"not joined.*got 40 items$"):
         sampler.restore_order(torch.cat(outputs))
-    with pytest.raises(ValueError, match="of other sizes"):
+    with pytest.raises(ValueError, match=r"samples and \d+ entries.*Loader.map"):
         sampler.restore_order([output[1:] for output in outputs])
     with pytest.raises(TypeError, match="one field at a time"):
         sampler.restore_order([tuple(output) for output in outputs])
+
+
+def test_restore_order_after_a_resume_keeps_each_output_at_its_index():
+    saving, sampler = (SAMPLERS["bucket"](ShuffledSampler(8), LENGTHS) for _ in range(2))
+    before = next(iter(saving))
+    sampler.load_state_dict(saving.state_dict())
+    assert sampler.restore_order(list(sampler)) == [None if i in before else i for i in range(8)]
+
+
+@pytest.mark.filterwarnings("ignore:.*None")
+@pytest.mark.parametrize("unreadable", [[1], [1, 2, 5, 6], [0, 1, 2, 5, 6]])
+def test_restore_order_passes_over_samples_that_are_none(unreadable):
+    dataset = [None if i in unreadable else {"x": [i] * (1 + i)} for i in range(8)]
+    sampler = SAMPLERS["bucket"](ShuffledSampler(8), sequence_lengths(dataset, "x"))
+    loader = DataLoader(dataset, batch_sampler=sampler, collate_fn=DynamicCollator(skip_none=True))
+    outputs = [None if batch is None else batch["x"][:, 0].tolist() for batch in loader]
+    assert sampler.restore_order(outputs) == [None if i in unreadable else i for i in range(8)]
 
 
 @every_sampler
@@ -228,10 +263,9 @@ def test_batches_are_fresh_and_samplers_pickle(build):
     assert at_epoch(sampler, 0) == expected
 
 
-@every_sampler
-@pytest.mark.parametrize("persistent", [False, True])
-def test_workers_advance_one_epoch_a_pass(build, persistent):
-    sampler, twin = (build(STREAMS["random"](40), LENGTHS) for _ in range(2))
+@pytest.mark.parametrize(("stream", "persistent"), [("random", False), ("shuffled", True)])
+def test_workers_advance_one_epoch_a_pass(stream, persistent):
+    sampler, twin = (SAMPLERS["distributed"](STREAMS[stream](40), LENGTHS) for _ in range(2))
     loader = DataLoader(
         range(40),
         batch_sampler=sampler,

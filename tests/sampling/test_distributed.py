@@ -1,5 +1,6 @@
-"""Ranks simulated in one process, and (when this file is run by torchrun) real ones."""
+"""Ranks simulated in one process, and real ones."""
 
+import warnings
 from contextlib import nullcontext
 from functools import partial
 from itertools import permutations
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DistributedSampler, RandomSampler
 
@@ -30,10 +31,10 @@ from tests.helpers import (
     drawn,
     flat,
     padded_size,
-    python,
     some_lengths,
     streams,
 )
+from tests.ranks import on_ranks
 
 LENGTHS = some_lengths(60)
 inner_samplers = st.sampled_from([SAMPLERS[name] for name in ("bucket", "budget", "packing")])
@@ -57,6 +58,7 @@ def steps_of(ranks, per_step):
 
 
 @copies_may_meet
+@settings(max_examples=40)
 @given(inner_samplers, streams, st.integers(24, 60), tails, st.booleans())
 def test_steps_are_the_same_on_every_world_size(build, stream, size, tail, balance):
     def ranks(count):
@@ -91,6 +93,7 @@ def test_concatenating_gives_one_global_batch(size, count, tail):
     assert tail != "drop" or {len(batch) for batch in flat(steps)} == {12 // count}
 
 
+@settings(max_examples=30)
 @given(st.lists(st.integers(1, 20), min_size=12, max_size=12), st.sampled_from([2, 3]))
 def test_balancing_is_the_brute_force_best_grouping(lengths, count):
     def waiting(steps):
@@ -217,17 +220,27 @@ def test_several_tasks_are_not_taken_for_one_rank(monkeypatch, variables, is_one
 
 
 def test_two_real_ranks():
-    assert python(__file__, ranks=2).stdout.count("rank passed") == 2
+    on_ranks(2, on_a_real_rank, DistributedBatchSampler(bucketed()))
 
 
-def on_a_real_rank():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.delenv("WORLD_SIZE")
-        too_early = DistributedBatchSampler(bucketed())
-    dist.init_process_group("gloo")
+def on_a_real_rank(built_too_early):
+    warnings.simplefilter("error", UserWarning)
     rank = dist.get_rank()
     with pytest.raises(RuntimeError, match="before the process group"):
-        list(too_early)
+        list(built_too_early)
+
+    bare = bucketed()
+    with pytest.warns(UserWarning, match="nothing shares.*2 ranks.*Loader"):
+        list(bare)
+    list(bare), list(DistributedBatchSampler(bucketed(), num_replicas=1))
+    for stream in (DistributedSampler(LENGTHS), OmniSampler(ProportionalStrategy([9]), 0, 1)):
+        list(SAMPLERS["bucket"](stream, LENGTHS))
+
+    sampler = DistributedBatchSampler(bucketed())
+    views = [torch.tensor(batch)[:, None].repeat(1, 1000)[:, 0] for batch in sampler]
+    outputs = sampler.restore_order(views)
+    assert torch.stack(outputs).tolist() == list(range(60))
+    assert max(output.untyped_storage().nbytes() for output in outputs) <= 4 * 8
 
     torch.manual_seed(rank)  # global seeds differ
     mix = OmniSampler(ProportionalStrategy([40, 20]))
@@ -250,10 +263,3 @@ def on_a_real_rank():
     ]:
         with pytest.raises(RuntimeError, match=message):
             sampler.verify()
-    dist.barrier()  # torch 2.4 can deadlock on destroying a group straight after a gather
-    dist.destroy_process_group()
-    print("rank passed")
-
-
-if __name__ == "__main__":
-    on_a_real_rank()

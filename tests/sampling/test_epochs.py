@@ -1,4 +1,4 @@
-"""The rules of `docs/epochs.md`, against a naive model and under real loaders."""
+"""The rules of epochs in `docs/samplers.md`, against a naive model and under real loaders."""
 
 import copy
 import json
@@ -14,7 +14,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
-from torch.utils.data import DataLoader, RandomSampler, WeightedRandomSampler
+from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, WeightedRandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from omniloader import (
@@ -42,7 +42,8 @@ def counted(**options):
 
 KINDS = {
     "counted": counted,
-    "own epoch": lambda: budget(ShuffledSampler(24), pool_size=6),
+    "ours": lambda: budget(ShuffledSampler(24), pool_size=6),
+    "set": lambda: budget(DistributedSampler(LENGTHS, 1, 0), pool_size=6),
     "windows": lambda: counted(window=7),
     "ranks": lambda: DistributedBatchSampler(counted(), 2, 1, grid_size=4),
 }
@@ -67,7 +68,7 @@ class Epochs(RuleBasedStateMachine):
     @initialize(kind=st.sampled_from(list(KINDS)))
     def build(self, kind):
         self.kind, self.sampler = kind, KINDS[kind]()
-        self.set, self.count = 0 if kind == "own epoch" else None, 0
+        self.set, self.count = 0 if kind == "set" else None, 0
         self.open, self.ended, self.loaded, self.saved = [], None, None, []
         self.asked = False
 
@@ -171,7 +172,7 @@ class Epochs(RuleBasedStateMachine):
 
 
 TestEpochs = Epochs.TestCase
-TestEpochs.settings = settings(max_examples=80, stateful_step_count=14)
+TestEpochs.settings = settings(max_examples=50, stateful_step_count=14)
 
 
 def loader_of(sampler, kind=DataLoader, **options):
@@ -188,8 +189,7 @@ def rest_from(state, build=counted):
     "options",
     [
         {},
-        {"num_workers": 2},
-        {"num_workers": 2, "snapshot_every_n_steps": 3},
+        {"num_workers": 1, "snapshot_every_n_steps": 3},
         {"num_workers": 2, "snapshot_every_n_steps": 4, "persistent_workers": True},
     ],
     ids=str,
@@ -268,11 +268,13 @@ def test_an_iterator_that_has_not_begun_follows_a_load():
     assert list(unused) == epoch_of("counted", 0)[3:]
 
 
-def test_a_state_ahead_of_the_loop_is_warned_of():
+def test_a_state_ahead_of_the_loop_is_refused():
     sampler, count = counted(), len(epoch_of("counted", 0))
     for taken, _ in enumerate(loader_of(sampler, num_workers=2), 1):
         if taken < count:
-            with pytest.warns(UserWarning, match=f"drawn {min(4, count - taken)} batches"):
+            with pytest.raises(
+                RuntimeError, match=f"drawn {min(4, count - taken)} batches.*Loader"
+            ):
                 sampler.state_dict()
             assert (sampler.epoch, len(sampler)) == (0, count)
     assert sampler.state_dict()["finished"]

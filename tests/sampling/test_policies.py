@@ -175,12 +175,12 @@ def test_restore_order_keeps_the_places_of_samples_that_were_left_out():
 
 
 def test_packing_tiny_and_huge_samples_needs_little_memory():
-    lengths = [8] * 100_000 + [600_000] * 100
+    lengths = [8] * 30_000 + [600_000] * 100
     tracemalloc.start()
     count = len(ol.PackingBatchSampler(range(len(lengths)), lengths, 2**20))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert (count, peak < 100e6) == (100, True)
+    assert (count, peak < 50e6) == (100, True)
 
 
 @pytest.mark.parametrize("number", [np.uint8, np.int8, np.int64])
@@ -275,11 +275,8 @@ def test_a_shallow_copy_has_settings_and_a_place_of_its_own():
     inner = ol.LengthBucketBatchSampler(range(8), range(8), 2, shuffle=False)
     sampler = ol.DistributedBatchSampler(inner, 2, 0)
     twin = copy.copy(sampler)
-    twin.rank = 1
-    assert (list(twin), sampler.epoch) == ([[2, 3], [6, 7]], 0)
-    assert list(sampler) == [[0, 1], [4, 5]]
-    with pytest.raises(ValueError, match="rank"):
-        twin.rank = 2
+    twin.seed = 1
+    assert (list(twin), sampler.epoch, sampler.runner.planner.seed) == ([[0, 1], [4, 5]], 0, 0)
 
 
 def test_a_regime_that_crops_does_not_overfill_a_pack():

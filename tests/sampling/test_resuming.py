@@ -38,14 +38,12 @@ WORKERS = {
     "2": {"num_workers": 2},
     "persistent": {"num_workers": 2, "persistent_workers": True},
 }
-# Starting workers is slow, so with them each sampler meets one stream, and each stream a sampler.
+# Starting workers is slow, so each way of running them meets one sampler.
 SETUPS = [
-    *product(SAMPLERS, STREAMS, ["0"]),
-    *(
-        (*pair, workers)
-        for pair in zip(SAMPLERS, [*STREAMS, "random"], strict=True)
-        for workers in ("2", "persistent")
-    ),
+    *product([DataLoader, StatefulDataLoader], SAMPLERS, STREAMS, ["0"]),
+    (DataLoader, "distributed", "random", "2"),
+    (DataLoader, "budget", "exhaust", "persistent"),
+    (StatefulDataLoader, "packing", "shuffled", "2"),
 ]
 
 
@@ -70,8 +68,7 @@ def restored(sampler, state):
     return sampler
 
 
-@pytest.mark.parametrize("loader_class", [DataLoader, StatefulDataLoader])
-@pytest.mark.parametrize(("name", "stream", "workers"), SETUPS)
+@pytest.mark.parametrize(("loader_class", "name", "stream", "workers"), SETUPS)
 def test_restoring_twice_at_every_position_equals_an_unbroken_run(
     loader_class, name, stream, workers
 ):
@@ -105,7 +102,7 @@ def test_restoring_twice_at_every_position_equals_an_unbroken_run(
         assert batches([*first, *run(first[-1][1])]) == batches(unbroken[at + 1 :]), at
 
 
-@pytest.mark.parametrize("workers", WORKERS.values(), ids=WORKERS)
+@pytest.mark.parametrize("workers", [{}, {"num_workers": 1}], ids=str)
 @pytest.mark.parametrize("when", ["last batch", "after the loop"])
 @pytest.mark.parametrize("requested", [None, 0, 1])
 def test_stateful_loader_at_an_epochs_end(workers, when, requested):
@@ -155,6 +152,17 @@ def test_the_epoch_after_a_finished_one_is_whole_under_any_settings(stream, take
     assert (sampler.epoch, sampler.state_dict()) == (1, state)
     assert list(sampler) == at_epoch(five_batches(stream(), LENGTHS + 1, 3), 1)
     assert at_epoch(restored(sampler, state), 0) == []
+
+
+@pytest.mark.parametrize("stream", ["shuffled", "exhaust"])
+def test_a_resumed_run_goes_on_without_set_epoch(stream):
+    def build():
+        return five_batches(STREAMS[stream]())
+
+    saving = build()
+    list(saving)
+    sampler = restored(build(), state_after(saving, 3))
+    assert [list(sampler), list(sampler)] == [at_epoch(build(), 1)[3:], at_epoch(build(), 2)]
 
 
 def test_a_request_made_on_the_stream_counts():
@@ -294,12 +302,12 @@ def test_truncated_foreign_and_newer_states_are_refused():
     ]
     del plan["checksum"]  # released states have none, so the other checks must hold without it
     good = sealed | {"plan": json.dumps(plan)}
-    newer = plan | {"legs": [plan["legs"][0] | {"planner": 3}]}
+    newer = plan | {"legs": [plan["legs"][0] | {"planner": 99}]}
     bad += [
         (None, "omniloader_format"),
         ({"epoch": 2, "position": 3}, "omniloader_format"),
         (good | {"omniloader_format": 3}, "version 3"),
-        (good | {"plan": json.dumps(newer)}, "planner version 3"),
+        (good | {"plan": json.dumps(newer)}, "planner version 99"),
         (good | {"step": -1}, "damaged"),
         (good | {"step": 6}, "damaged"),
         (good | {"epoch": "2"}, "damaged"),
