@@ -51,7 +51,7 @@ def indexed_feed(
     whole_policy, fitted = _as_if_cut(policy, lengths)
     options: dict[str, Any] = {"window": window, "shuffle": shuffle, "seed": seed, **keys}
     batches = PlannedBatchSampler(sampler, fitted, whole_policy, pool_size=pool_size, **options)
-    planner = replace(batches.runner.planner, lengths=lengths, policy=policy)
+    planner = replace(batches.runner.planner, lengths=lengths, policy=policy, spread_copies=True)
     samples = Items(
         DatasetReader(dataset), batches.runner.source, planner, planner.lengths_digest, is_shuffled
     )

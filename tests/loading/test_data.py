@@ -195,3 +195,11 @@ def test_two_loaders_over_one_dataset_each_get_their_own_epoch():
     for batch in training:
         assert batch["epoch"].tolist() == [5, 5]
         assert next(iter(validation.replace()))["epoch"].tolist() == [0, 0]
+
+
+def test_copies_are_kept_apart_as_far_as_they_can_be():
+    data = rows(200)
+    few = Loader(data, batch_size=4, sampler=[*range(200), *[7] * 40], collate_fn=ids)
+    assert max(batch.count(7) for batch in few) == 1
+    many = list(few.replace(sampler=[*range(200), *[7] * 200]))
+    assert (set(map(len, many)), max(batch.count(7) for batch in many)) == ({4}, 2)
