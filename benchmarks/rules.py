@@ -127,8 +127,8 @@ def kept_apart(title, lengths, keys, apart, stream=None):
     padded = {name: ol.padding_report(each, lengths).padded for name, each in kinds.items()}
     for name, each in kinds.items():
         saved = (padded["random"] - padded[name]) / (padded["random"] - padded["bucketed"])
-        clashes = sum(len(set(keys[batch])) < len(batch) for batch in each)
-        row(name, len(each), clashes, f"{saved:.0%}")
+        clashes = [len(set(keys[batch])) < len(batch) for batch in each]
+        row(name, len(clashes), sum(clashes), f"{saved:.0%}")
 
 
 def fewer_ranks(lengths):

@@ -132,7 +132,9 @@ def _by_any_policy(planner: Planner, indices: Array, ranks: int) -> Dealt:
         if time(option) >= time(best):
             break
         best = option
-    other = _samples_shared(planner, indices, ranks) if ranks > 1 else None
+    # Packs have no padding, so sharing out their samples first costs nothing, and is finer.
+    is_finer = ranks > 1 and planner.limits.pricing.packed
+    other = _samples_shared(planner, indices, ranks) if is_finer else None
     return min(best, other, key=time) if other else best
 
 

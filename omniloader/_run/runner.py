@@ -170,7 +170,7 @@ class Runner:
         elif not place or (self.passes.unstarted and place.epoch != self.coming_epoch):
             place = IndexedPlace(self.coming_epoch, self._or_own(self._torch_seed))
         if self.source.last_pass_sharded and not (self.sharded or self._restored):
-            self.tell(
+            raise RuntimeError(
                 "a DistributedBatchSampler serves this sampler's batches, and only it knows how "
                 "many were served; call state_dict() and load_state_dict() on that"
             )

@@ -88,7 +88,19 @@ _SAMPLERS = Format(
 
 @dataclass(frozen=True)
 class State:
-    """A batch sampler's state. `docs/resuming.md` describes each field."""
+    """A batch sampler's state, in format 2.
+
+    Attributes:
+        epoch: The epoch. `finished` says whether all of it was served.
+        step: The number of whole steps served. Without ranks, a step is one batch.
+        within_step: How many of its `batches_per_step` a rank has served in an unfinished step.
+        torch_seed: The initial seed of a torch random sampler.
+        plan: In the middle of an epoch: checksums of the `lengths` and of the plan (`digest`); the
+            settings and planner version at the start and after each change (`legs`); and with a
+            window, how much of the stream was `read`, and the batches `held` over from the window
+            before. Under a `StatefulDataLoader` with workers, `replay` has the ranks and settings.
+            Format 1 held a dict with one set of settings, the version and the two checksums.
+    """
 
     epoch: int
     step: int = 0

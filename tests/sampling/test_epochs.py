@@ -321,9 +321,9 @@ def test_restore_order_refuses_outputs_from_before_a_peek_at_another_epoch():
         sampler.restore_order(outputs)
 
 
-def test_the_state_of_a_wrapped_sampler_warns_that_it_has_no_place():
+def test_the_state_of_a_wrapped_sampler_is_refused():
     next(iter(DistributedBatchSampler(inner := counted(), 2, 0)))
-    with pytest.warns(UserWarning, match="only it knows"):
+    with pytest.raises(RuntimeError, match="only it knows"):
         inner.state_dict()
 
 

@@ -135,7 +135,7 @@ def released():
 
 
 def planner_2_differs(stream, policy, ranks):
-    """The orders that `docs/resuming.md` lists as changed."""
+    """The orders that the changelog lists as changed."""
     pools_itself = policy.startswith(("budget", "packs")) and not policy.endswith(
         ("pairs", "pinned")
     )
