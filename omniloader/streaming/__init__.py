@@ -2,26 +2,26 @@
 
 A sample passes through the modules in this order:
 
-1. `_dealing` decides which rank reads which shards.
+1. `_dealing` decides which lane reads which shards.
 2. `_reading` reads and measures the samples, in `_readers`' processes if there are any.
-3. `_interleaving` and `_intake` take them from several shards and sources, to fill a window.
-4. `_fitting` splits, truncates or skips those that are too long.
-5. `_windows` lets the policy cut the window into batches.
-6. `_rounds` decides how many batches every rank serves. The ranks talk through `_peers`.
-7. `_workers` loads and collates each batch.
+3. `_intake` takes them from several shards and sources, to fill a `_lane`'s window.
+4. `_windows` cuts long samples into pieces, and lets the policy put the pieces into batches.
+5. `_steps` decides how many batches each lane serves, and at which steps.
+6. `_rounds` runs all that in a background thread, and talks to the other ranks.
+7. `_queue` hands the steps to the loop, which knows a stream only as a `_feed`.
 
-`_planner` runs steps 1 to 6 in a background thread, and `_pass` serves the result to the training
-loop. `_place` records how far a rank has come, and `_state` saves and loads that.
+`_bookmarks` records what is unserved, `_place` adds the step, and `_state` saves and loads that.
+`_changes` carries a bookmark over to other lanes or data.
 
 The modules share these terms:
 
-- A *pass* is one `for` loop over the loader.
+- A *lane* has its own shards and window, and gives one batch to each step. A rank serves some.
+- A *party* is the lanes that plan their steps together: all, unless the ranks do not talk.
 - A *lap* is one reading of a whole source. An epoch is one lap; a `Mix` makes many.
-- A *part* is the samples of one shard that one rank has to read.
+- A *part* is the samples of one shard that one lane has to read.
 - A *piece* is what a batch holds: a whole sample, or a slice of one that was too long.
-- A piece's *name* is its source, shard, position and token offset. A state holds only names.
-- A *round* is a run of steps that the ranks agree on at once, about one window's worth.
-- A *place* is all that a rank needs to continue from some step.
+- A *round* is a run of steps that the lanes agree on at once, about one window's worth. What a
+  lane has read and not served is *held*, and is cut anew with the next round's window.
 """
 
 from omniloader.streaming.loader import StreamLoader

@@ -1,92 +1,121 @@
-"""Which rank reads which samples of a source. Nothing here opens a shard."""
+"""Which lane reads which samples of a source. Nothing here opens a shard."""
 
+import heapq
+from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+from zlib import crc32
 
+from omniloader._checks import Array
 from omniloader._core.seeding import epoch_seed, permutation
 
-Length: TypeAlias = Any  # a number, or a tuple with one for each field
-# A sample or a piece of one, in a shard: (position, the sample's length, start, own length).
-Span: TypeAlias = tuple[int, Length, int, Length]
+RING = 2**32
+_GOLDEN = 2654435769  # RING over the golden ratio: its multiples spread evenly round the ring
 
 
 class Part(NamedTuple):
-    """Samples of one shard: first the `spans`, then every `stride`th from position `start` on.
+    """The samples of a shard that one lane has still to read.
 
-    If `start` is None, the part has only its spans.
+    They are every `stride`th from position `start` on, whose points on a ring lie from `low` to
+    `high`. So lanes can share a shard in any proportions, without knowing its number of samples.
     """
 
+    lane: int
+    source: int
     shard: int
-    spans: tuple[Span, ...] = ()
-    start: int | None = 0
-    stride: int = 1
+    start: int = 0
+    stride: int = 1  # more than 1 only after a state of format 1
+    low: int = 0
+    high: int = RING
+    anchor: float = -1  # the tokens of the last sample read, by which a resume notices a change
+
+    @property
+    def is_shared(self) -> bool:
+        return self.stride > 1 or self.high - self.low < RING
+
+    def among(self, positions: Array) -> Array:
+        """Return those of `positions` that belong to the part."""
+        points = positions * _GOLDEN % RING
+        is_ahead = (positions >= self.start) & ((positions - self.start) % self.stride == 0)
+        return positions[is_ahead & (self.low <= points) & (points < self.high)]
 
 
-class Cursor(NamedTuple):
-    """What a rank has still to read of one lap through a source.
+class Listing(NamedTuple):
+    """What a state knows of a source: its name, and its shards' names and sizes."""
 
-    It reads its `parts` first. Then it reads the shard at index `next` of the lap's order, and
-    every `ranks`th after it. Those are not listed, so a cursor does not grow with the source.
-    """
+    name: str
+    shards: Sequence[str]
+    sizes: Sequence[int] | None
 
-    lap: int
-    next: int
-    parts: tuple[Part, ...] = ()
+    def size(self, shard: int) -> float:
+        return max(self.sizes[shard], 1) if self.sizes else 1
 
 
 @dataclass(frozen=True)
 class Dealer:
-    """Deals the shards of one source to the ranks, lap after lap."""
+    """Deals the sources' shards to `lanes`, lap after lap. Without a `seed` they stay in order."""
 
-    source: int
-    shards: int
-    ranks: int
-    seed: int | None  # None keeps the shards in their order
+    listings: Sequence[Listing]
+    lanes: range
+    seed: int | None
+    epoch: int
 
-    def order(self, lap: int) -> Sequence[int]:
-        if self.seed is None or self.shards == 1:
-            return range(self.shards)
-        return permutation(
-            self.shards, epoch_seed(self.seed, lap, f"shards {self.source}")
-        ).tolist()
+    def order(self, source: int, lap: int, count: int) -> Sequence[int]:
+        if self.seed is None or count < 2:
+            return range(count)
+        purpose = f"lap {lap} of source {self.listings[source].name}"
+        return permutation(count, epoch_seed(self.seed, self.epoch, purpose)).tolist()
 
-    def begin(self, lap: int, rank: int) -> Cursor:
-        # Rotate the ranks every lap, so that none always gets the larger share.
-        first = (rank + lap) % self.ranks
-        if self.shards >= self.ranks:
-            return Cursor(lap, first)
-        parts = [Part(shard) for shard in self.order(lap)]
-        return Cursor(lap, self.shards, share(parts, self.ranks, first))
-
-    def redeal(self, cursors: Sequence[Cursor], leftovers: Sequence[Part], rank: int) -> Cursor:
-        """Return `rank`'s share of what an earlier run's ranks did not serve.
-
-        `leftovers` is what they had read already, and `cursors` is what each had still to read.
-        """
-        before = replace(self, ranks=len(cursors))
-        lap = max(cursor.lap for cursor in cursors)
-        untouched = max(cursor.next for cursor in cursors if cursor.lap == lap)
-        if self.shards - untouched < self.ranks:
-            untouched = self.shards
-        parts: list[Part] = []
-        for old_rank, cursor in enumerate(cursors):
-            laps = range(cursor.lap + 1, lap + 1)
-            for rest in (cursor, *(before.begin(later, old_rank) for later in laps)):
-                stop = untouched if rest.lap == lap else None
-                parts += rest.parts
-                parts += map(Part, self.order(rest.lap)[rest.next : stop : before.ranks])
-        own = share(leftovers, self.ranks, rank) + share(parts, self.ranks, rank)
-        return Cursor(lap, untouched + rank, own)
+    def lap(self, source: int, lap: int) -> list[Part]:
+        """Return every lane's parts of one reading of a source."""
+        listing = self.listings[source]
+        order = self.order(source, lap, len(listing.shards))
+        # The lanes take turns to be first, so that each meets every sample of a tiny source.
+        first = lap if self.seed is None else lap + self.epoch + crc32(listing.name.encode())
+        first %= len(self.lanes)
+        parts = [Part(0, source, shard) for shard in order]
+        return deal(
+            parts, list(map(listing.size, order)), [*self.lanes[first:], *self.lanes[:first]]
+        )
 
 
-def share(parts: Sequence[Part], ranks: int, rank: int) -> tuple[Part, ...]:
-    """Return `rank`'s parts. With fewer parts than ranks, ranks take a part's samples in turn."""
-    if not 0 < len(parts) < ranks:
-        return tuple(parts[rank::ranks])
-    turn, index = divmod(rank, len(parts))
-    turns = len(range(index, ranks, len(parts)))
-    shard, spans, start, stride = parts[index]
-    if start is not None:
-        return (Part(shard, spans[turn::turns], start + turn * stride, stride * turns),)
-    return (Part(shard, spans[turn::turns], None),) if turn < len(spans) else ()
+def deal(parts: Sequence[Part], sizes: Sequence[float], lanes: Sequence[int]) -> list[Part]:
+    """Give each lane an equal share of `sizes`: whole parts while they fit, and then slices.
+
+    A lane must read all of a shard for its slice, so slices come last, and it has two at most.
+
+    Examples:
+        >>> parts = [Part(0, 0, shard) for shard in range(3)]
+        >>> [(p.lane, p.shard, (p.high - p.low) / RING) for p in deal(parts, [1, 1, 1], [0, 1])]
+        [(0, 0, 1.0), (1, 1, 1.0), (0, 2, 0.5), (1, 2, 0.5)]
+    """
+    count, share = len(lanes), sum(sizes) / len(lanes)
+    loads = [(0.0, turn) for turn in range(count)]
+    dealt, shared = [], []
+    for part, size in zip(parts, sizes, strict=True):
+        load, turn = loads[0]
+        # The margin keeps files of nearly equal size whole, and is too small to affect equal ones.
+        if load + size <= share + size / (2 * count):
+            heapq.heapreplace(loads, (load + size, turn))
+            dealt.append(Part(lanes[turn], *part[1:]))
+        else:
+            shared.append((part, size))
+    if not shared:
+        return dealt
+
+    # Lay the shared parts end to end, and cut that line in proportion to the lanes' needs.
+    needs = [max(0, share - load) for load, _ in loads]
+    scale = sum(size for _, size in shared) / sum(needs)
+    ends = [*accumulate(need * scale for need in needs[:-1]), float("inf")]
+    begin = 0.0
+    for part, size in shared:
+        low, at = part.low, bisect_right(ends, begin)
+        while low < part.high:
+            high = part.low + round(min((ends[at] - begin) / size, 1) * (part.high - part.low))
+            if low < high:
+                dealt.append(part._replace(lane=lanes[loads[at][1]], low=low, high=high))
+            low, at = high, at + 1
+        begin += size
+    return dealt

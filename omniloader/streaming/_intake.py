@@ -1,119 +1,214 @@
-"""Filling a window from one source, or from a mix of them."""
+"""The order in which a lane reads: shards in turn, and the sources of a mix by their shares."""
 
-from collections.abc import Callable, Iterator
+import heapq
+import math
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
-
-import numpy as np
+from itertools import chain, islice, starmap, zip_longest
+from typing import TypeAlias
 
 from omniloader._checks import Array
+from omniloader.streaming._bookmarks import Bookmark
 from omniloader.streaming._dealing import Part
-from omniloader.streaming._interleaving import Interleaver
-from omniloader.streaming._place import Progress, parts_of
+from omniloader.streaming._reading import KEPT, POSITION, Record, tokens_of
 from omniloader.streaming._setup import Setup
-from omniloader.streaming._tables import Pieces
 from omniloader.streaming.mix import Mix
+
+Opener: TypeAlias = Callable[[Part, Sequence[int]], Iterator[Record]]
 
 
 class Intake:
-    """Reads this rank's samples. Their order depends only on `progress`, so it can be resumed."""
+    """Reads one lane's samples. Their order depends only on its bookmark, so it can be resumed.
+
+    Args:
+        setup: The stream.
+        lanes: The number of lanes.
+        bookmark: Where this lane stands.
+        deal: Returns every lane's parts of a source and a lap.
+        open_part: Reads a part.
+    """
 
     def __init__(
-        self, setup: Setup, progress: Progress, open_part: Callable[[int, Part], Iterator[Pieces]]
+        self,
+        setup: Setup,
+        lanes: int,
+        bookmark: Bookmark,
+        deal: Callable[[int, int], list[Part]],
+        open_part: Opener,
     ) -> None:
-        self._setup, self._owed, self._tokens = setup, list(progress.owed), progress.tokens
+        tallies = bookmark.tallies
+        self._setup, self._lanes, self._lane = setup, lanes, int(tallies["lane"][0])
+        self._owed, self._read = tallies["owed"].tolist(), float(tallies["read"].sum())
         self._sources = [
-            Interleaver(
-                setup.dealer(i), progress.cursors[i], each.interleave, partial(open_part, i)
-            )
-            for i, each in enumerate(setup.catalog.sources)
+            _Source(lap, width, open_part)
+            for lap, width in zip(tallies["lap"].tolist(), setup.widths, strict=True)
         ]
-        self._mix_sources = [_MixSource(setup, i, source) for i, source in enumerate(self._sources)]
+        for part in starmap(Part, bookmark.parts.tolist()):
+            self._sources[part.source].queued.append(part)
+        begin_lap = partial(_begin_lap, deal, self._lane)
+        if setup.mix:
+            self._draws = [
+                _laps(setup, lanes, i, source, begin_lap) for i, source in enumerate(self._sources)
+            ]
+        elif self._sources[0].lap < 0:
+            begin_lap(0, self._sources[0])
 
-    def progress(self) -> Progress:
-        cursors = tuple(source.cursor() for source in self._sources)
-        return Progress(cursors, tuple(self._owed), self._tokens)
+    @property
+    def is_exhausted(self) -> bool:
+        return self._read >= self._quota if self._setup.mix else self._sources[0].is_exhausted
 
-    def read(self, count: int) -> tuple[Pieces, Array]:
-        """Return the pieces of `count` more samples, and the tokens skipped in each source."""
-        mix, fitting = self._setup.mix, self._setup.fitting
-        read = self._mixed(mix, count) if mix else self._sources[0].take(count)
-        skipped = read.tokens - fitting.kept(read)[1]
-        return fitting.fit(read), np.bincount(read.names["source"], skipped, len(self._sources))
+    def take(self, count: int) -> list[Record]:
+        """Return the next `count` samples, or fewer at the end."""
+        if not self._setup.mix:
+            return list(islice(self._sources[0].records(), count))
+        records: list[Record] = []
+        # Asking a schedule takes time for every source, so with many it is asked less often.
+        most = max(1, len(self._sources) // 4) if callable(self._setup.mix.weights) else count
+        while len(records) < count and not self.is_exhausted:
+            records += self._mixed(self._setup.mix, min(most, count - len(records)))
+        return records
 
-    def read_again(self, held: Pieces) -> Pieces:
-        """Read the pieces that a saved place names from their shards again."""
-        names = held.rows()
-        read = Pieces.joined(
-            chunk
-            for i, source in enumerate(self._sources)
-            for chunk in source.read_again(parts_of(set(names), i))
-        )
-        found = self._setup.fitting.fit(read)
-        index = {name: i for i, name in enumerate(found.rows())}
-        if index.keys() != set(names):
-            raise ValueError(
-                "this policy splits or skips samples differently from the one that the state was "
-                "saved with; resume with that policy"
-            )
-        return found[np.array([index[name] for name in names], np.intp)]
+    def read_again(self, held: Array) -> list[Record]:
+        """Return a record for each row of `held`. A sample that has several rows is read once."""
+        names = held[["source", "shard", "position"]].tolist()
+        wanted: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+        for source, shard, position in sorted(set(names)):
+            wanted[source][shard].append(position)
+        found = {
+            record[: POSITION + 1]: record
+            for source, shards in wanted.items()
+            for record in self._sources[source].read_again(self._lane, source, shards)
+        }
+        return [found[name] for name in names]
 
-    def _mixed(self, mix: Mix, count: int) -> Pieces:
-        """Always read from the source that is furthest behind its share."""
-        picks: list[int] = []
+    def write(self, tallies: Array) -> list[Part]:
+        """Write how far the reading has come into the lane's `tallies`, and return its parts."""
+        tallies["lap"], tallies["owed"] = [source.lap for source in self._sources], self._owed
+        tallies["read"], tallies["read"][0] = 0, self._read
+        return [part for source in self._sources for part in source.rest()]
+
+    @property
+    def _quota(self) -> float:
+        total = self._setup.mix.total_tokens if self._setup.mix else None
+        return math.inf if total is None else total / self._lanes
+
+    def _mixed(self, mix: Mix, count: int) -> list[Record]:
+        """Always read from the source that fell behind its share first."""
+        shares, by_tokens = mix.shares(self._read * self._lanes), mix.by == "tokens"
+        # A source is due when the amount drawn from all, which is the clock, reaches its time.
+        times = [(-self._owed[i] / share, i) for i, share in enumerate(shares) if share]
+        heapq.heapify(times)
+        records, clock, quota = [], 0.0, self._quota
         for _ in range(count):
-            if not picks or callable(mix.weights):
-                shares = {i: share for i, share in enumerate(mix.shares(self._tokens)) if share}
-            picks.append(max(shares, key=self._owed.__getitem__))
-            amount, tokens = self._mix_sources[picks[-1]].draw()
-            for i, share in shares.items():
-                self._owed[i] += share * amount
-            self._owed[picks[-1]] -= amount
-            self._tokens += tokens * self._setup.num_replicas
-        by_source = Pieces.joined(each.drawn() for each in self._mix_sources)
-        return by_source[np.argsort(np.argsort(picks, kind="stable"))]
+            time, i = times[0]
+            records.append(record := next(self._draws[i]))
+            if (kept := record[KEPT]) is not None:
+                amount = kept if by_tokens else 1
+                heapq.heapreplace(times, (time + amount / shares[i], i))
+                clock += amount
+                self._read += kept
+                if self._read >= quota:
+                    break
+        for time, i in times:
+            self._owed[i] = shares[i] * (clock - time)
+        return records
 
 
-class _MixSource:
-    """One source of a mix. It gives a sample at a time, and starts again when it runs out."""
+@dataclass(slots=True)
+class _OpenPart:
+    part: Part
+    records: Iterator[Record]
+    last: Record | None = None
 
-    def __init__(self, setup: Setup, source: int, interleaver: Interleaver) -> None:
-        self._setup, self._source, self._interleaver = setup, source, interleaver
-        self._last_lap_with_tokens = interleaver.lap
-        self._taken: list[Pieces] = []
-        self._ahead: Iterator[tuple[float, float]] = iter(())
-        self._used = 0  # samples that were drawn, and are not yet taken from the interleaver
+    def rest(self) -> Part:
+        part, last = self.part, self.last
+        if last is None:
+            return part
+        return Part(*part[:3], last[POSITION] + part.stride, *part[4:-1], tokens_of(last))
 
-    def draw(self) -> tuple[float, float]:
-        """Draw a sample. Return how much it counts towards the source's share, and its tokens."""
-        amount, tokens = next(self._ahead, None) or self._look_ahead()
-        self._used += 1
-        if amount:
-            self._last_lap_with_tokens = self._interleaver.lap
-        return amount, tokens
 
-    def drawn(self) -> Pieces:
-        """Return the samples drawn since the last call."""
-        self._take()
-        taken, self._taken = self._taken, []
-        return Pieces.joined(taken)
+class _Source:
+    """One lap through a lane's parts of a source. `width` are open, and give a sample in turn."""
 
-    def _take(self) -> None:
-        self._taken.append(self._interleaver.take(self._used))
-        self._ahead, self._used = iter(()), 0
+    def __init__(self, lap: int, width: int, open_part: Opener) -> None:
+        self.lap, self.queued = lap, deque[Part]()
+        self._width, self._open_part, self._open = width, open_part, deque[_OpenPart]()
 
-    def _look_ahead(self) -> tuple[float, float]:
-        setup, interleaver = self._setup, self._interleaver
-        self._take()
-        while not (ahead := interleaver.ahead()):
-            dealer = setup.dealer(self._source)
-            # A rank's share of a lap may be empty by chance, but not this many times in a row.
-            if interleaver.lap - self._last_lap_with_tokens > 30 * (dealer.ranks - 1):
-                raise ValueError(
-                    f"source {setup.catalog.names[self._source]!r} of the Mix yields no tokens: "
-                    "it is empty, or all its samples are skipped"
-                )
-            interleaver.move_to(dealer.begin(interleaver.lap + 1, setup.source_rank))
-        samples, tokens = setup.fitting.kept(ahead)
-        amounts = samples if setup.mix and setup.mix.by == "samples" else tokens
-        self._ahead = zip(amounts.tolist(), tokens.tolist(), strict=True)
-        return next(self._ahead)
+    @property
+    def is_exhausted(self) -> bool:
+        return not (self._open or self.queued)
+
+    def rest(self) -> list[Part]:
+        return [*map(_OpenPart.rest, self._open), *self.queued]
+
+    def records(self) -> Iterator[Record]:
+        ring = self._open
+        while len(ring) < self._width and self.queued:
+            ring.append(self._open_next())
+        while ring:
+            if record := next(ring[0].records, None):
+                ring[0].last = record
+                ring.rotate(-1)
+                yield record
+            elif self.queued:
+                ring[0] = self._open_next()
+            else:
+                ring.popleft()
+
+    def read_again(self, lane: int, source: int, wanted: dict[int, list[int]]) -> Iterator[Record]:
+        """Yield the samples at each shard's `wanted` positions. Call it before `records`."""
+        heads = []
+        while len(self._open) < self._width and self.queued:  # so that an open shard is read once
+            part = self.queued[0]
+            precede = part.shard in wanted and wanted[part.shard][-1] < part.start
+            again = wanted.pop(part.shard) if precede else []
+            self._open.append(self._open_next(again))
+            heads.append(islice(self._open[-1].records, len(again)))
+        yield from _in_turn(heads)
+        others = (
+            self._open_part(Part(lane, source, shard, again[-1] + 1, high=0), again)
+            for shard, again in wanted.items()
+        )
+        while some := list(islice(others, self._width)):
+            yield from _in_turn(some)
+
+    def _open_next(self, again: Sequence[int] = ()) -> _OpenPart:
+        part = self.queued.popleft()
+        return _OpenPart(part, self._open_part(part, again))
+
+
+def _in_turn(streams: Iterable[Iterator[Record]]) -> Iterator[Record]:
+    """Read `streams` side by side, which keeps their readers busy."""
+    return filter(None, chain.from_iterable(zip_longest(*streams)))
+
+
+def _begin_lap(
+    deal: Callable[[int, int], list[Part]], lane: int, number: int, source: _Source
+) -> None:
+    source.lap += 1
+    source.queued += [part for part in deal(number, source.lap) if part.lane == lane]
+
+
+def _laps(
+    setup: Setup,
+    lanes: int,
+    number: int,
+    source: _Source,
+    begin_lap: Callable[[int, _Source], None],
+) -> Iterator[Record]:
+    """Yield the samples of a mix's source without end."""
+    by_samples = setup.mix is not None and setup.mix.by == "samples"
+    last_useful = source.lap
+    # A lane's share of a lap may be empty by chance, but not this many times in a row.
+    while source.lap - last_useful <= 30 * (lanes - 1) + 1:
+        for record in source.records():
+            if record[KEPT] or (by_samples and record[KEPT] == 0):
+                last_useful = source.lap
+            yield record
+        begin_lap(number, source)
+    raise ValueError(
+        f"source {setup.names[number]!r} of the Mix yields no tokens: it is empty, or all its "
+        "samples are skipped"
+    )

@@ -2,162 +2,210 @@
 
 import os
 import reprlib
+from bisect import bisect_left
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import contextmanager
 from functools import partial
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from omniloader._checks import Array
 from omniloader._core.plan import field_sum
-from omniloader.streaming._catalog import Catalog, failure
-from omniloader.streaming._dealing import Part, Span
-from omniloader.streaming._tables import UNEQUAL_FIELDS, Pieces
+from omniloader._samples import default_key, look_up, plain_key, size_of
+from omniloader._tensors import has_axis
+from omniloader.streaming._dealing import Part
+from omniloader.streaming._setup import Setup
 
-Key: TypeAlias = str | int | Callable[[Any], Any]
+# A sample as it was read. It is a plain tuple, since anything else takes longer to make than
+# reading does: source, shard, position, length, kept, `group_by` key, sample. In a `Mix`, `kept` is
+# the number of its tokens that will be served. It is `None` for a sample that will not be.
+Record: TypeAlias = tuple[Any, ...]
+POSITION, LENGTH, KEPT, SAMPLE = 2, 3, 4, 6
 
-_END = object()
-_CHANGED = (
-    "read must yield the same samples each time, and with seek=True must skip the first `start`; "
-    "if the shard has changed, restore it or start a new epoch"
+CHANGED = (
+    "read must yield the same samples each time; restore the shard, or take it out of the source "
+    "and load the state with data_changed=True"
 )
 
 
-@dataclass(frozen=True)
 class Reading:
-    """How parts are read: in chunks of `chunk_size` samples, each with its length and its key."""
+    """Reads parts in chunks of records."""
 
-    catalog: Catalog
-    length: Key
-    group_by: Key | None
-    chunk_size: int
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        # Each open part is read up to two chunks ahead. Keep all that to a quarter of a window,
+        # unless so many parts are open that the chunks' overhead would show.
+        self._size = max(1, min(512, setup.window // (8 * min(sum(setup.widths), 64))))
+        self._default_keys: dict[int, Any] = {}
+        self._can_seek: set[int] = set()
 
-    def chunks(self, source: int, part: Part) -> Iterator[Pieces]:
-        """Yield the part's pieces. Each still holds its whole sample."""
-        shard, spans, start, stride = part
-        samples = self._samples(source, shard, spans[0][0] if spans else start or 0)
-        yield from self._chunks_of_spans(source, shard, spans, samples)
-        if start is None:
-            return
-        turns = islice(samples, start - spans[-1][0] - 1 if spans else 0, None, stride)
-        while found := list(islice(turns, self.chunk_size)):
-            yield self._measured(source, shard, start + stride * np.arange(len(found)), found)
-            start += stride * len(found)
+    def chunks(self, part: Part, again: Sequence[int] = ()) -> Iterator[list[Record]]:
+        """Yield the samples at the positions `again`, which precede the part, and then the part's.
 
-    def _chunks_of_spans(
-        self, source: int, shard: int, spans: Sequence[Span], samples: Iterator[Any]
-    ) -> Iterator[Pieces]:
-        """Yield the spans' pieces, from `samples` that begin with the first span's."""
-        last = None
-        for at in range(0, len(spans), self.chunk_size):
-            positions, wholes, starts, lengths = zip(*spans[at : at + self.chunk_size], strict=True)
-            found = []
-            for position in positions:
-                if position != last:  # else it is another piece of the same sample
-                    gap = 0 if last is None else position - last - 1
-                    sample, last = next(islice(samples, gap, None), _END), position
-                if sample is _END:
-                    place = self.catalog.where(source, shard, position)
-                    raise ValueError(f"there is no longer a sample at {place}; {_CHANGED}")
-                found.append(sample)
-            chunk = self._measured(source, shard, np.array(positions), found)
-            for (_, _, position, now, _, _), before in zip(chunk.rows(), wholes, strict=True):
-                if now != before:
-                    place = self.catalog.where(source, shard, position)
-                    raise ValueError(f"{place} had length {before} and now has {now}; {_CHANGED}")
-            chunk.names["start"], chunk.names["length"] = starts, lengths
-            yield chunk
+        A chunk may be empty, so that the caller sees progress while samples are passed over.
+        """
+        shards, anchor = self.setup.sources[part.source], part.start - part.stride
+        needed = sorted({*again, anchor}) if part.anchor >= 0 else again
+        at = min([*needed[:1], part.start]) if shards.seek else 0
+        if at and part.source not in self._can_seek:
+            self._check_seek(part, at)
+        samples = self._open(part, at)
+        while at < part.start or part.low < part.high:
+            size = min(self._size, part.start - at) if at < part.start else self._size
+            block: list[Any] = []
+            with self._naming("read", part, range(at, at + size + 1), block):
+                block.extend(islice(samples, size))
+            if not block:
+                break
+            first, at = at, at + len(block)
+            positions: Sequence[int] = range(first, at)
+            if first < part.start:
+                positions = needed[bisect_left(needed, first) : bisect_left(needed, at)]
+            elif part.is_shared:
+                positions = part.among(np.arange(first, at)).tolist()
+            if len(positions) < len(block):
+                block = [block[position - first] for position in positions]
+            records = self._records(part, positions, block)
+            if part.anchor >= 0 and first <= anchor < at:
+                self._check_anchor(part, records[-1] if anchor in again else records.pop())
+            yield records
+        if needed and at <= needed[-1]:
+            place = self.setup.where(part.source, part.shard, needed[-1])
+            raise ValueError(f"there is no longer a sample at {place}; {CHANGED}")
 
-    def _samples(self, source: int, shard: int, first: int) -> Iterator[Any]:
-        """Yield a shard's samples from position `first` on."""
-        shards = self.catalog.sources[source]
-        name, position = shards.shards[shard], first if shards.seek else 0
-        try:
-            for sample in shards.read(name, first) if shards.seek else shards.read(name):
-                if position >= first:
-                    yield sample
-                position += 1
-        except Exception as error:
-            raise failure("read", self.catalog.where(source, shard, position), error) from error
+    def _open(self, part: Part, start: int) -> Iterator[Any]:
+        shards = self.setup.sources[part.source]
+        with self._naming("read", part, [start], []):
+            return iter(shards.read(shards.shards[part.shard], *[start] * shards.seek))
 
-    def _measured(self, source: int, shard: int, positions: Array, samples: list[Any]) -> Pieces:
+    def _check_seek(self, part: Part, start: int) -> None:
+        """Refuse a `read` that ignores `start`. Equal lengths would hide that from other checks."""
+
+        def shown(start: int, passed_over: int = 0) -> str:
+            samples = self._open(part, start)
+            with self._naming("read", part, [start + passed_over], []):
+                return repr(next(islice(samples, passed_over, None), None))
+
+        if (sought := shown(start)) != shown(0):
+            self._can_seek.add(part.source)
+        elif sought != shown(0, start):
+            raise ValueError(
+                f"read ignored start={start} for {self.setup.where(part.source, part.shard)}; with "
+                "seek=True, read(shard, start) must leave out the first `start` samples"
+            )
+
+    def _check_anchor(self, part: Part, record: Record) -> None:
+        if (now := tokens_of(record)) != part.anchor:
+            place = self.setup.where(*record[:LENGTH])
+            raise ValueError(f"{place} had length {part.anchor:g} and now has {now:g}; {CHANGED}")
+
+    def _records(self, part: Part, positions: Sequence[int], samples: list[Any]) -> list[Record]:
+        name = part.source, part.shard
+        if type(None) in set(map(type, samples)):
+            found = {
+                at: each for at, each in zip(positions, samples, strict=True) if each is not None
+            }
+            sound = iter(self._records(part, list(found), list(found.values())))
+            return [next(sound) if at in found else (*name, at, *[None] * 4) for at in positions]
+        if not samples:
+            return []
+
         def each(what: str, function: Callable[[Any], Any], values: list[Any]) -> list[Any]:
-            results = []
-            try:
-                for value in values:
-                    results.append(function(value))
-            except Exception as error:
-                place = self.catalog.where(source, shard, positions[len(results)])
-                raise failure(what, place, error) from error
+            results: list[Any] = []
+            with self._naming(what, part, positions, results):
+                results.extend(map(function, values))
             return results
 
-        if self.length is len and isinstance(samples[0], Mapping):
+        setup, key = self.setup, self.setup.length
+        if key is len and isinstance(samples[0], Mapping):
             raise ValueError(
                 "length=len would count each sample's keys; give the key to measure instead, one "
                 f"of {list(samples[0])}"
             )
-        values = each("length", _getter(self.length), samples)
-        if not set(map(type, values)) <= {int, float}:
-            values = each("length", _fields if callable(self.length) else _size, values)
-        try:
-            lengths = np.array(values, float)
-        except ValueError:
-            raise ValueError(UNEQUAL_FIELDS) from None
-        for at in np.flatnonzero(field_sum(~np.isfinite(lengths) | (lengths < 0))):
+        if isinstance(samples[0], str | os.PathLike) and isinstance(key, str):
             raise ValueError(
-                f"{self.catalog.where(source, shard, positions[at])} has length {values[at]}, "
-                "but a length must be finite and not negative"
+                f"{setup.where(*name, positions[0])} is {reprlib.repr(samples[0])}, which has no "
+                f"key {key!r}; to read files, pass Shards(paths)"
             )
-        chunk = Pieces.named(source, shard, positions, lengths, 0, lengths)
-        chunk.samples[:] = np.fromiter(samples, object, len(samples))
-        if self.group_by is not None:
-            keys = each("group_by", _hashable, each("group_by", _getter(self.group_by), samples))
-            chunk.keys[:] = np.fromiter(keys, object, len(keys))
-        return chunk
+        if key is None:
+            if part.source not in self._default_keys:
+                (self._default_keys[part.source],) = each("length", default_key, samples[:1])
+            key = self._default_keys[part.source]
+        values = each("length", partial(look_up, key), samples)
+        kinds = set(map(type, values))
+        if not callable(key) and kinds <= {list, np.ndarray} and has_axis(values[0]):
+            lengths = each("length", len, values)
+        else:
+            measure = _fields if callable(key) else size_of
+            lengths = values if kinds <= {int, float} else each("length", measure, values)
+            array = as_array(lengths)
+            for at in np.flatnonzero(field_sum(~np.isfinite(array) | (array < 0))):
+                raise ValueError(
+                    f"{setup.where(*name, positions[at])} has length {lengths[at]}, but a length "
+                    "must be finite and not negative"
+                )
+        keys: Any = repeat(None)
+        if setup.group_by is not None:
+            keys = each("group_by", lambda one: _hashable(look_up(setup.group_by, one)), samples)
+        kept = self._kept(lengths) if setup.mix else repeat(None)
+        return list(zip(*map(repeat, name), positions, lengths, kept, keys, samples, strict=False))
+
+    def _kept(self, lengths: list[Any]) -> list[Any]:
+        limits = self.setup.limits
+        tokens = list(map(sum, lengths)) if type(lengths[0]) is tuple else lengths
+        if limits.oversize == "skip":
+            return np.where(limits.too_long(limits.room(as_array(lengths))), None, tokens).tolist()
+        if limits.oversize == "truncate":
+            return list(map(min, tokens, repeat(self.setup.longest)))
+        return tokens
+
+    @contextmanager
+    def _naming(
+        self, what: str, part: Part, positions: Sequence[int], done: list[Any]
+    ) -> Iterator[None]:
+        """Add to an error the place of the first sample that is not `done`."""
+        try:
+            yield
+        except Exception as error:
+            place = self.setup.where(part.source, part.shard, positions[len(done)])
+            cause = f"{type(error).__name__}: {error}"
+            raise RuntimeError(f"{what} failed at {place}: {cause}") from error
 
 
-def _getter(key: Key) -> Callable[[Any], Any]:
-    return key if callable(key) else partial(_look_up, key)
+def tokens_of(record: Record) -> float:
+    """Return a record's length, summed over its fields, or -1 if the sample is `None`."""
+    length = record[LENGTH]
+    return -1 if length is None else sum(length) if type(length) is tuple else length
 
 
-def _look_up(key: str | int, sample: Any) -> Any:
+def as_array(lengths: Sequence[Any]) -> Array:
     try:
-        return sample[key]
-    except (LookupError, TypeError):
-        if isinstance(sample, Mapping):
-            raise ValueError(f"the sample has no key {key!r}; it has keys {list(sample)}") from None
-        hint = "; to read files, pass Shards(paths, read)" * isinstance(sample, str | os.PathLike)
-        raise ValueError(f"the sample {reprlib.repr(sample)} has no key {key!r}{hint}") from None
+        return np.array(lengths, float)
+    except ValueError:
+        raise unequal_fields() from None
 
 
-def _size(value: Any) -> float:
-    """Return the length that a key names: that of a sequence, or a number."""
-    return len(value) if type(value) is list or _is_sequence(value) else _number(value)
+def unequal_fields() -> ValueError:
+    return ValueError(
+        "length must give as many numbers for every sample, one for each field; "
+        "to measure a sequence, return its len()"
+    )
 
 
-def _fields(value: Any) -> float | list[float]:
+def _fields(value: Any) -> float | tuple[float, ...]:
     """Return the length that a function gave: a number, or one for each field."""
-    if not _is_sequence(value) or isinstance(value, str | bytes):
-        return _number(value)
-    fields = list(map(_number, value))
+    has_fields = has_axis(value) or isinstance(value, tuple)
+    fields = tuple(map(plain_key, value if has_fields else [value]))
+    if not all(isinstance(field, int | float) for field in fields):
+        raise TypeError(f"a length must be a number, got {reprlib.repr(value)}")
     return fields if len(fields) > 1 else fields[0]
 
 
-def _is_sequence(value: Any) -> bool:
-    has_items = hasattr(value, "__len__") and getattr(value, "ndim", 1) > 0
-    return has_items and not isinstance(value, Mapping)
-
-
-def _number(value: Any) -> float:
-    value = value.item() if getattr(value, "ndim", None) == 0 else value
-    if not isinstance(value, int | float):
-        raise TypeError(f"a length must be a number, got {reprlib.repr(value)}")
-    return value
-
-
 def _hashable(key: Any) -> Hashable:
-    key = key.item() if hasattr(key, "item") else key  # a tensor hashes by its address
+    key = tuple(map(_hashable, key)) if isinstance(key, tuple) else plain_key(key)
+    if key != key:
+        raise ValueError("the key is NaN, which equals no other; give missing keys a value")
     hash(key)
     return key

@@ -1,84 +1,101 @@
-"""The settings that decide a rank's batches, as one frozen value."""
+"""The data and the settings of a stream, as one frozen value that every rank has."""
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
+from zlib import crc32
 
 from omniloader._core.limits import Limits
-from omniloader._core.policies import Buckets, Policy, limits_of
+from omniloader._core.policies import Policy, limits_of
 from omniloader._core.seeding import epoch_seed
-from omniloader.streaming._catalog import Catalog
-from omniloader.streaming._dealing import Dealer
-from omniloader.streaming._fitting import Fitting
-from omniloader.streaming._reading import Key
+from omniloader._samples import Key
+from omniloader.streaming._dealing import Dealer, Listing
 from omniloader.streaming.mix import Mix
+from omniloader.streaming.sources import Shards
+
+_MOST_OPEN = 512  # shards in one lane; a process may usually open 1,024 files
+
+
+class Lanes(NamedTuple):
+    """Of `total` lanes this rank serves its `own`, and plans its steps with its `party`."""
+
+    total: int
+    own: range
+    party: range
 
 
 @dataclass(frozen=True)
 class Setup:
-    catalog: Catalog
+    names: tuple[Any, ...]
+    sources: tuple[Shards, ...]
     mix: Mix | None
     policy: Policy
-    length: Key
+    length: Key | None
     group_by: Key | None
+    same_group: bool
     window: int
     shuffle: bool
     seed: int
     tail: str
     presharded: bool
-    num_replicas: int = 1
-    rank: int = 0
+
+    @property
+    def endless(self) -> bool:
+        return self.mix is not None and self.mix.total_tokens is None
 
     @cached_property
     def limits(self) -> Limits:
         return limits_of(self.policy)
 
     @cached_property
-    def fitting(self) -> Fitting:
-        return Fitting(self.limits, self.length, self.catalog.where)
+    def longest(self) -> int | None:
+        """The length at which samples are split or truncated, if they are."""
+        cuts = self.limits.oversize in ("split", "truncate")
+        return self.limits.longest_piece() if cuts else None
 
-    @property
-    def source_rank(self) -> int:
-        """The rank to deal shards to. A presharded source is dealt whole, as to a lone rank 0."""
-        return 0 if self.presharded else self.rank
+    @cached_property
+    def widths(self) -> list[int]:
+        """The number of each source's shards that a lane keeps open."""
+        most = max(1, _MOST_OPEN // len(self.sources))
+        return [min(each.interleave, len(each.shards), most) for each in self.sources]
 
-    @property
-    def may_drop_the_rest(self) -> bool:
-        """Whether the policy may leave out all unread samples, making any batch the last."""
-        drops = isinstance(self.policy, Buckets) and self.policy.drop_last
-        return not self.mix and (drops or self.limits.oversize == "skip")
+    @cached_property
+    def digests(self) -> list[int]:
+        """A checksum of the names of each source's shards."""
+        return [crc32(repr(each.names).encode()) for each in self.sources]
 
-    def dealer(self, source: int) -> Dealer:
-        shards = len(self.catalog.sources[source].shards)
-        ranks = 1 if self.presharded else self.num_replicas
-        return Dealer(source, shards, ranks, self.seed if self.shuffle else None)
+    def listings(self, lanes: int) -> list[Listing]:
+        return [
+            Listing(str(name), each.names, each.sizes if lanes > 1 else None)
+            for name, each in zip(self.names, self.sources, strict=True)
+        ]
+
+    def dealer(self, lanes: Lanes, epoch: int) -> Dealer:
+        among = lanes.own if self.presharded else range(lanes.total)
+        return Dealer(self.listings(lanes.total), among, self.seed if self.shuffle else None, epoch)
 
     def seed_for(self, epoch: int, purpose: str) -> int | None:
         return epoch_seed(self.seed, epoch, purpose) if self.shuffle else None
 
-    def settings(self) -> dict[str, dict[str, Any]]:
-        """Describe the loader for a state, in three groups by how freely they may change."""
-        mix, sources = self.mix, self.catalog.sources
-        names = map(str, self.catalog.names)
-        return {
-            "data": {
-                "shards": [[name, each.digest] for name, each in zip(names, sources, strict=True)],
-                "endless": mix is not None,
-                "presharded": self.presharded,
-            },
-            "order": {"seed": self.seed, "shuffle": self.shuffle},
-            "batching": {
-                "policy": {"kind": type(self.policy).__name__, **self.limits.settings()},
-                "window": self.window,
-                "tail": self.tail,
-                "length": _described(self.length),
-                "group_by": _described(self.group_by),
-                "interleave": [each.interleave for each in sources],
-                "weights": mix and ("a function" if callable(mix.weights) else mix.shares(0)),
-                "by": mix and mix.by,
-            },
+    def where(self, source: int, shard: int, position: int | None = None) -> str:
+        name = self.names[source] if self.mix else None
+        return describe(name, self.sources[source].names[shard], position)
+
+    def settings(self) -> dict[str, Any]:
+        """Describe the settings as plain data. Of a function it says only that it is one."""
+        mix = self.mix
+        plain = ("seed", "shuffle", "presharded", "tail", "window", "same_group")
+        return {name: getattr(self, name) for name in plain} | {
+            "policy": {"kind": type(self.policy).__name__, **self.limits.settings()},
+            "length": "a function" if callable(self.length) else self.length,
+            "group_by": "a function" if callable(self.group_by) else self.group_by,
+            "interleave": self.widths,
+            "weights": mix and ("a function" if callable(mix.weights) else mix.shares(0)),
+            "by": mix and mix.by,
+            "total_tokens": mix and mix.total_tokens,
         }
 
 
-def _described(key: Any) -> Any:
-    return "a function" if callable(key) else key
+def describe(source: Any, shard: str, position: int | None) -> str:
+    place = f"shard {shard}" if source is None else f"shard {shard} of source {source!r}"
+    return place if position is None else f"position {position} of {place}"

@@ -1,201 +1,273 @@
-"""Saving a place as plain data, and checking a state before it is loaded."""
+"""A place as plain data, and what a saved state means for the loader that loads it."""
 
 import json
-import reprlib
+import warnings
+import zlib
+from base64 import b64decode, b64encode
 from collections.abc import Mapping, Sequence
-from itertools import starmap
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
-import numpy as np
+from omniloader._run.ranks import World
+from omniloader._run.state import Format
+from omniloader.streaming import _format1
+from omniloader.streaming._bookmarks import Bookmark, pack
+from omniloader.streaming._changes import carry_over
+from omniloader.streaming._dealing import Dealer, Listing
+from omniloader.streaming._place import Replay, Start
+from omniloader.streaming._setup import Lanes, Setup
 
-from omniloader._core.plan import offsets_of
-from omniloader.streaming._dealing import Cursor, Part
-from omniloader.streaming._place import Due, Place, Progress, redealt
-from omniloader.streaming._setup import Setup
-from omniloader.streaming._tables import Batches, Pieces
-
-State: TypeAlias = Mapping[str, Any]
-
-FORMAT = 1
-_VERSION = "omniloader_stream_format"
-_TYPES = {
-    "epoch": int,
-    "step": int,
-    "finished": bool,
-    "rank": int,
-    "num_replicas": int,
-    "settings": str,
-    "place": str,
-}
-_SHOWN = ("epoch", "step", "finished")  # the rest of a place is one JSON string
-_ALL_STATES = "pass a list of every rank's state"
+_FORMAT = Format(
+    "a stream loader",
+    "omniloader_stream_format",
+    2,
+    "place",
+    dict.fromkeys(("epoch", "step", "rank", "num_replicas"), (int,))
+    | {"finished": (bool,), "settings": (str,)},
+)
 
 
-def saved(place: Place, setup: Setup) -> dict[str, Any]:
-    steps, ranks, due = place.due
-    fields = place._asdict() | {
-        "counts": place.counts.tolist(),
-        "due": [steps.tolist(), ranks.tolist(), due.sizes.tolist(), due.pieces.columns()],
-        "surplus": [place.surplus.sizes.tolist(), place.surplus.pieces.columns()],
-        "waiting": place.waiting.columns(),
-        "prices": _prices(place, setup),
+class _Saved(NamedTuple):
+    """A state of either format, taken apart. The whole job's counts as that of rank 0 of 1."""
+
+    rank: int
+    ranks: int
+    epoch: int
+    step: int
+    finished: bool
+    settings: dict[str, Any]
+    lanes: int
+    listings: list[Listing] | None  # format 1 has only their checksums, in its settings
+    bookmark: Bookmark
+    within: Sequence[int] = (0, 0)  # the batches that each rank has served of a step, of how many
+    replay: Replay | None = None
+
+
+def save(start: Start, setup: Setup, lanes: Lanes, world: World) -> dict[str, Any]:
+    if start.released:
+        return dict(start.released)
+    step, within = divmod(start.position, len(lanes.own))
+    is_whole = len(start.bookmark.lanes) == lanes.total
+    replay = start.replay
+    place = {
+        "lanes": lanes.total,
+        "within": [within, within and len(lanes.own)],
+        "sources": _text(zlib.compress(json.dumps(_listings(setup, lanes.total)).encode())),
+        "bookmark": _text(pack(start.bookmark)),
+        "replay": replay and [replay.step, _text(pack(replay.bookmark))],
     }
-    return {
-        _VERSION: FORMAT,
-        **{name: fields.pop(name) for name in _SHOWN},
-        "rank": setup.rank,
-        "num_replicas": setup.num_replicas,
-        "settings": json.dumps(setup.settings()),
-        "place": json.dumps(fields, separators=(",", ":")),
-    }
+    return _FORMAT.write(
+        {
+            "epoch": start.epoch,
+            "step": step,
+            "finished": start.finished,
+            "rank": 0 if is_whole else world.rank,
+            "num_replicas": 1 if is_whole else world.num_replicas,
+            "settings": json.dumps(_settings(setup, world)),
+            "place": place,
+        }
+    )
 
 
-def restored(states: State | Sequence[State], setup: Setup) -> Place:
-    """Return this rank's place, from its own state or from a list of every rank's."""
-    if isinstance(states, list | tuple):
-        return _from_all([_checked(state) for state in states], setup)
-    return _from_own(_checked(states), setup)
+def restore(state: Any, setup: Setup, lanes: Lanes, world: World, data_changed: bool) -> Start:
+    """Return the place that a state, or a list of every rank's, means for this rank."""
+    is_list = isinstance(state, list | tuple)
+    saved = _merged(state, setup, lanes, world) if is_list else _read(state)
+    settings, width = json.loads(json.dumps(_settings(setup, world))), len(lanes.own)
+    finished = saved.finished and not _goes_further(saved.settings, setup)
+    is_idle = finished or saved.bookmark.tallies["lap"].max() < 0  # between two epochs
+    _check_settings(saved.settings, settings, finished)
+
+    listings = _listings(setup, lanes.total)
+    if saved.listings is None:
+        _check_released_data(saved.settings, setup)
+    elif not data_changed:
+        _check_data(saved, listings, setup)
+    is_same = saved.lanes == lanes.total and saved.listings in (None, listings)
+    if setup.presharded and not is_idle:
+        _check_presharded(saved, setup, lanes, is_same)
+
+    bookmark, known = saved.bookmark, saved.bookmark.lanes
+    if len(known) < saved.lanes and not (is_same and known == list(lanes.own)):
+        if not is_idle:
+            raise ValueError(
+                f"state is that of rank {saved.rank} of {saved.ranks} alone, and this is rank "
+                f"{world.rank} of {world.num_replicas}; load this rank's own with the same lanes "
+                "and data, or pass a list of every rank's state"
+            )
+        others = sorted(set(range(saved.lanes)) - set(known))
+        blank = Bookmark.blank(others, len(bookmark.tallies) // len(known))
+        bookmark = Bookmark.joined([bookmark, blank])
+    is_whole = len(bookmark.lanes) == saved.lanes
+    has_old_laps = saved.listings is None and setup.mix is not None
+    if has_old_laps and is_whole:
+        bookmark = _format1.complete_laps(bookmark, setup, saved.lanes)
+    if not is_same:
+        bookmark = _carried_over(saved._replace(bookmark=bookmark), listings, setup, lanes)
+
+    served, of = saved.within
+    can_replay = is_same and known == list(lanes.party) and saved.settings == settings
+    if saved.replay and can_replay and of in (0, width):
+        return Start(saved.epoch, saved.step * width + served, False, bookmark, saved.replay)
+    released = dict(state) if has_old_laps and not (is_whole or is_list) else None
+    return Start(
+        saved.epoch, (saved.step + (served > 0)) * width, finished, bookmark, None, released
+    )
 
 
-def _from_own(state: State, setup: Setup) -> Place:
-    if (state["rank"], state["num_replicas"]) != (setup.rank, setup.num_replicas):
-        raise ValueError(
-            f"state is that of rank {state['rank']} of {state['num_replicas']}, but this is rank "
-            f"{setup.rank} of {setup.num_replicas}; load this rank's own, or {_ALL_STATES}"
-        )
-    _check_same_data(state, setup)
-    if state["finished"]:
-        return _place(state)
-    _check_same_order(state, setup)
-    if changes := _changes(state, setup, "batching") or _price_change(state, setup):
-        raise ValueError(f"state does not match: {changes}; to resume anyway, {_ALL_STATES}")
-    return _place(state)
+def _read(state: Any) -> _Saved:
+    fields = _FORMAT.read(state)
+    head = [fields[name] for name in ("rank", "num_replicas", "epoch", "step", "finished")]
+    place = fields["place"]
+    try:
+        if fields[_FORMAT.key] == 1:
+            settings = _format1.settings_of(fields)
+            bookmark = _format1.bookmark_of(fields, settings)
+            return _Saved(*head, settings, fields["num_replicas"], None, bookmark)
+        listings = [
+            Listing(name, tuple(shards), sizes and tuple(sizes))
+            for name, shards, sizes in json.loads(zlib.decompress(b64decode(place["sources"])))
+        ]
+        replay = place["replay"] and Replay(place["replay"][0], _bookmark(place["replay"][1]))
+        rest = listings, _bookmark(place["bookmark"]), place["within"], replay
+        return _Saved(*head, json.loads(fields["settings"]), place["lanes"], *rest)
+    except (ValueError, TypeError, LookupError, zlib.error) as error:
+        raise ValueError(f"state is damaged: it cannot be read ({error!r})") from None
 
 
-def _from_all(states: list[State], setup: Setup) -> Place:
-    states = sorted(states, key=lambda state: state["rank"])
-    found = [(state["rank"], state["num_replicas"]) for state in states]
-    if not states or found != [(rank, len(states)) for rank in range(len(states))]:
+def _merged(states: Sequence[Any], setup: Setup, lanes: Lanes, world: World) -> _Saved:
+    """Return the states of all ranks as one. Where the ranks talked, they are all the same."""
+    is_uniform = states and all(state == states[0] for state in states)
+    if is_uniform and (first := _read(states[0])).ranks == 1:
+        return first
+    every = sorted(map(_read, states), key=lambda saved: saved.rank)
+    is_uneven = every and every[0].settings["tail"] == "uneven"
+    for name in ("epoch",) if is_uneven else ("epoch", "step"):
+        if len(set(values := [getattr(saved, name) for saved in every])) > 1:
+            raise ValueError(
+                f"the states are from different {name}s, {values}; save every rank's at one step"
+            )
+    found = [(saved.rank, saved.ranks) for saved in every]
+    if not every or found != [(rank, len(every)) for rank in range(len(every))]:
         has = ", ".join(f"rank {rank} of {size}" for rank, size in found) or "nothing"
         raise ValueError(f"the list must hold every rank's state once, but it has {has}")
-    has_same_ranks = len(states) == setup.num_replicas
-    if setup.presharded and not has_same_ranks:
-        raise ValueError(
-            f"a presharded stream saved on {len(states)} ranks cannot go on with "
-            f"{setup.num_replicas}: only the source knows which samples each rank would get"
-        )
-    comparable = [states[setup.rank]] if setup.presharded else states
-    for state in comparable:
-        _check_same_data(state, setup)
-    is_uneven = _settings(states[0])["batching"]["tail"] == "uneven"
-    for name in ("epoch",) if is_uneven else ("epoch", "step"):
-        if len({state[name] for state in states}) > 1:
+
+    own = every[world.rank if len(every) == world.num_replicas else 0]
+    finished = all(saved.finished for saved in every)
+    if any(saved.listings != own.listings for saved in every):
+        raise ValueError("the states are of different data; pass those of one checkpoint")
+    is_own_enough = own.bookmark.lanes == list(lanes.party) and own.lanes == lanes.total
+    if is_own_enough and own.listings == _listings(setup, lanes.total):
+        # A rank that had finished stays in the epoch that the others are still in.
+        return own._replace(finished=finished)
+    bookmark = Bookmark.joined(saved.bookmark for saved in every)
+    step = max(saved.step + (saved.within[0] > 0) for saved in every)
+    return _Saved(0, 1, own.epoch, step, finished, own.settings, own.lanes, own.listings, bookmark)
+
+
+def _goes_further(settings: Mapping[str, Any], setup: Setup) -> bool:
+    """Return whether a mix that had ended now has more tokens to serve."""
+    before = settings.get("total_tokens")
+    now = setup.mix and setup.mix.total_tokens
+    return setup.endless or bool(before and now and now > before)
+
+
+def _check_settings(before: Mapping[str, Any], now: Mapping[str, Any], finished: bool) -> None:
+    for name in ("presharded",) if finished else ("presharded", "seed", "shuffle"):
+        if before[name] != now[name]:
+            advice = "" if name == "presharded" else "; that can change only between epochs"
             raise ValueError(
-                f"the states are from different {name}s, {[state[name] for state in states]}; "
-                "save every rank's at the same step"
+                f"state does not match: {name} was {before[name]} and is now {now[name]}{advice}"
             )
 
-    if all(state["finished"] for state in states):
-        place = redealt(list(map(_place, states)), setup)
-        return place._replace(last=True, finished=True)
-    for state in comparable:
-        _check_same_order(state, setup)
-    # Every rank must take the same branch here, so the test does not depend on this rank's state.
-    is_uniform = all(
-        _settings(each)["batching"] == _settings(states[0])["batching"] for each in states
-    )
-    if has_same_ranks and is_uniform and not _changes(states[0], setup, "batching"):
-        largest = max(states, key=lambda state: len(state["place"]))
-        if not _price_change(largest, setup):
-            # A rank that had finished stays in the epoch that the others are still in.
-            return _place(states[setup.rank])._replace(finished=False)
-    return redealt(list(map(_place, states)), setup)
 
-
-def _checked(state: Any) -> State:
-    if not isinstance(state, Mapping) or _VERSION not in state:
-        found = f"keys {list(state)}" if isinstance(state, Mapping) else reprlib.repr(state)
+def _check_released_data(settings: Mapping[str, Any], setup: Setup) -> None:
+    if not _format1.has_same_data(settings, setup):
         raise ValueError(
-            f"state has no {_VERSION!r} (got {found}); "
-            "pass what a StreamLoader's state_dict() returned"
+            f"state is for other data, {settings['shards']}, and is too old to name its shards; "
+            "load it with the same shards in the same order, and save it again to change them"
         )
-    if state[_VERSION] != FORMAT:
-        raise ValueError(
-            f"state has format version {state[_VERSION]!r}, but this release reads version "
-            f"{FORMAT}; upgrade omniloader"
+
+
+def _check_data(saved: _Saved, listings: Sequence[Listing], setup: Setup) -> None:
+    assert saved.listings is not None
+    changes = [
+        f"{_summary(names)} {what}"
+        for what, names in (
+            ("gone", _only_in(saved.listings, listings)),
+            ("new", _only_in(listings, saved.listings)),
         )
-    for name, kind in _TYPES.items():
-        if type(state.get(name)) is not kind:
-            raise ValueError(f"state is damaged: {name} is {reprlib.repr(state.get(name))}")
-    return state
-
-
-def _check_same_data(state: State, setup: Setup) -> None:
-    if changes := _changes(state, setup, "data"):
-        raise ValueError(f"state is for other data: {changes}; give the same shards, in order")
-
-
-def _check_same_order(state: State, setup: Setup) -> None:
-    if changes := _changes(state, setup, "order"):
-        raise ValueError(f"state does not match: {changes}; that can change only between epochs")
-
-
-def _changes(state: State, setup: Setup, group: str) -> str:
-    theirs, ours = _settings(state)[group], json.loads(json.dumps(setup.settings()[group]))
-    return "; ".join(
-        f"{name} was {value!r} and is now {ours.get(name)!r}"
-        for name, value in theirs.items()
-        if ours.get(name) != value
-    )
-
-
-def _prices(place: Place, setup: Setup) -> list[float]:
-    """Return the total padded length and the total cost of the unserved samples.
-
-    A state cannot hold a regime or a cost function, so these sums show whether one has changed.
-    """
-    if not (held := place.held()):
-        return [0, 0]
-    room = setup.limits.room(held.lengths)
-    return [
-        float(np.sum(each, dtype=float)) for each in (room, setup.limits.pricing.of_samples(room))
+        if names
     ]
+    if (saved.settings["by"] is None) != (setup.mix is None):
+        changes.append("only one of them is a Mix")
+    if changes:
+        raise ValueError(
+            f"state is for other data: {'; '.join(changes)}. To go on with the data as it is now, "
+            "pass data_changed=True"
+        )
 
 
-def _price_change(state: State, setup: Setup) -> str:
-    now, before = _prices(_place(state), setup), json.loads(state["place"]).get("prices", [0, 0])
-    return "" if np.allclose(now, before) else "the policy's regime or cost has changed"
+def _check_presharded(saved: _Saved, setup: Setup, lanes: Lanes, is_same: bool) -> None:
+    if not is_same or saved.settings.get("ranks", saved.lanes) != lanes.total // len(lanes.own):
+        raise ValueError(
+            f"a presharded stream saved in {saved.lanes} lanes cannot go on with other lanes, "
+            "ranks or sources: only the source knows which samples each rank would get"
+        )
+    tallies = saved.bookmark.of(lanes.own).tallies
+    for source, digest in tallies[["source", "digest"]].tolist():
+        if digest not in (0, setup.digests[source]):
+            raise ValueError(
+                "state is for other data: this rank's shards have changed, which a presharded "
+                "stream allows only between epochs"
+            )
 
 
-def _settings(state: State) -> Any:
-    try:
-        settings = json.loads(state["settings"])
-        return {group: dict(settings[group]) for group in ("data", "order", "batching")}
-    except (ValueError, TypeError, KeyError) as error:
-        raise ValueError(f"state is damaged: its settings cannot be read ({error!r})") from None
+def _carried_over(saved: _Saved, listings: list[Listing], setup: Setup, lanes: Lanes) -> Bookmark:
+    before = saved.listings or listings
+    seed = saved.settings["seed"] if saved.settings["shuffle"] else None
+    old = Dealer(before, range(saved.lanes), seed, saved.epoch)
+    new = Dealer(listings, range(lanes.total), seed, saved.epoch)
+    bookmark, lost = carry_over(saved.bookmark, old, new)
+    if gone := _only_in(before, listings):
+        warnings.warn(
+            f"{_summary(gone)} gone, so whatever was unserved of that is dropped, including {lost} "
+            "samples that had been read",
+            stacklevel=5,
+        )
+    return bookmark
 
 
-def _place(state: State) -> Place:
-    try:
-        fields = json.loads(state["place"]) | {name: state[name] for name in _SHOWN}
-        cursors, owed, tokens = _tuples(fields["progress"])
-        cursors = [Cursor(lap, at, tuple(starmap(Part, parts))) for lap, at, parts in cursors]
-        steps, ranks, *due = fields["due"]
-        fields |= {
-            "progress": Progress(tuple(cursors), owed, tokens),
-            "counts": np.array(fields["counts"], float),
-            "due": Due(np.array(steps, np.int64), np.array(ranks, np.int64), _batches(*due)),
-            "surplus": _batches(*fields["surplus"]),
-            "waiting": Pieces.named(*fields["waiting"]),
-        }
-        return Place(*(fields[name] for name in Place._fields))
-    except (ValueError, TypeError, KeyError) as error:
-        raise ValueError(f"state is damaged: its place cannot be read ({error!r})") from None
+def _settings(setup: Setup, world: World) -> dict[str, Any]:
+    return setup.settings() | (
+        {"ranks": world.num_replicas, "interleave": None} if setup.presharded else {}
+    )
 
 
-def _batches(sizes: list[int], columns: list[Any]) -> Batches:
-    return Batches(Pieces.named(*columns), offsets_of(sizes))
+def _listings(setup: Setup, lanes: int) -> list[Listing]:
+    """Return what a state says of the sources. Presharded shards differ from rank to rank."""
+    listings = setup.listings(lanes)
+    return [Listing(each.name, (), None) for each in listings] if setup.presharded else listings
 
 
-def _tuples(value: Any) -> Any:
-    return tuple(map(_tuples, value)) if isinstance(value, list) else value
+def _only_in(these: Sequence[Listing], those: Sequence[Listing]) -> list[str]:
+    """Return the sources, and the shards of shared sources, that `those` lack."""
+    theirs, names = {each.name: set(each.shards) for each in those}, []
+    for name, shards, _ in these:
+        if name not in theirs:
+            names.append(f"source {name!r} with its {len(shards)} shards")
+        else:
+            names += [f"shard {shard}" for shard in shards if shard not in theirs[name]]
+    return names
+
+
+def _summary(names: Sequence[str]) -> str:
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return f"{', '.join(names[:3])}{more} {'is' if len(names) == 1 else 'are'}"
+
+
+def _text(data: bytes) -> str:
+    return b64encode(data).decode()
+
+
+def _bookmark(text: str) -> Bookmark:
+    return Bookmark.unpacked(b64decode(text))

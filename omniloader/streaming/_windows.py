@@ -1,52 +1,207 @@
-"""From a window of pieces to batches, and from batches to steps."""
+"""From the samples that a lane holds to pieces that fit, and from pieces to batches."""
 
 from collections.abc import Sequence
-from typing import TypeVar
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from omniloader._checks import Array
+from omniloader._core.buckets import in_whole_batches
 from omniloader._core.cutting import cut_samples
-from omniloader._core.limits import Limits
-from omniloader._core.plan import ranges
-from omniloader._core.policies import Buckets, Policy, limits_of
+from omniloader._core.dealing import met_before
+from omniloader._core.plan import Plan, field_sum, ranges, run_numbers
+from omniloader._core.policies import Buckets
 from omniloader._core.seeding import permutation
 from omniloader._core.sorting import runs_of
-from omniloader._core.splitting import split_costliest
-from omniloader.streaming._tables import NO_BATCHES, NO_PIECES, Batches, Pieces
+from omniloader._pieces import cut_piece
+from omniloader.streaming._bookmarks import HELD, stacked
+from omniloader.streaming._reading import Record, as_array, unequal_fields
+from omniloader.streaming._setup import Setup
 
-T = TypeVar("T", Pieces, Batches)
+_PATIENCE = 2  # the rounds that a sample may wait for a fuller batch
 
 
-def shuffled(items: T, seed: int | None) -> T:
-    return items if seed is None else items[permutation(len(items), seed)]
+@dataclass(frozen=True, eq=False)
+class Window:
+    """The samples that a lane holds: their `HELD` rows, whole lengths, keys and contents."""
+
+    rows: Array
+    wholes: Array
+    keys: Array
+    samples: Array
+
+    @staticmethod
+    def of(records: Sequence[Record]) -> "Window":
+        *names, lengths, _, keys, samples = zip(*records, strict=True) if records else [()] * 7
+        rows = np.zeros(len(records), HELD)
+        rows["source"], rows["shard"], rows["position"] = names
+        objects = (np.fromiter(each, object, len(records)) for each in (keys, samples))
+        return Window(rows, as_array(lengths), *objects)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, which: Array) -> "Window":
+        columns = self.rows, self.wholes, self.keys, self.samples
+        return Window(*(column.take(which, axis=0) for column in columns))
+
+    def __add__(self, other: "Window") -> "Window":
+        if not (self and other):
+            return self or other
+        if self.wholes.shape[1:] != other.wholes.shape[1:]:
+            raise unequal_fields()
+        pairs = (self.wholes, other.wholes), (self.keys, other.keys), (self.samples, other.samples)
+        return Window(stacked([self.rows, other.rows]), *map(np.concatenate, pairs))
+
+    @cached_property
+    def lengths(self) -> Array:
+        """The length of what is unserved of each sample, as integers if all are whole."""
+        lengths = self.wholes
+        if lengths.ndim == 1:
+            lengths = np.where(self.rows["stop"], self.rows["stop"], lengths) - self.rows["start"]
+        return lengths if (lengths % 1).any() else lengths.astype(np.int64)
+
+    def name(self, at: int) -> tuple[int, int, int]:
+        return self.rows[["source", "shard", "position"]][at].item()
+
+    def too_long(self, setup: Setup) -> Array:
+        """Return which samples to skip. Refuse one that can be neither served nor skipped."""
+        limits, lengths = setup.limits, self.lengths
+        if setup.longest is not None:
+            over = (lengths > setup.longest) & (lengths % 1 > 0)
+            fault = "cannot be cut, because it is not a whole number"
+        else:
+            over = limits.too_long(limits.room(lengths)) & (limits.oversize != "alone")
+            fault = (
+                f"does not fit in a batch of {limits}; raise the limit, or set the policy's "
+                "oversize to 'split', 'truncate' or 'skip'"
+            )
+        if over.any() and limits.oversize != "skip":
+            at = int(over.argmax())
+            place, length = setup.where(*self.name(at)), lengths[at].tolist()
+            raise ValueError(f"{place} has length {length}, which {fault}")
+        return over
+
+
+class Pieces(NamedTuple):
+    """What batches hold: each is `lengths` tokens from `starts` on of the window's sample `of`."""
+
+    of: Array
+    starts: Array
+    lengths: Array
+    cropped: Array  # the tokens after it that truncating leaves out
+
+    def in_order(self, steps: Array, longest: int | None) -> "Pieces":
+        """Renumber each sample's full pieces, which are interchangeable, to be served in order.
+
+        Then what is unserved of a sample is one run of tokens, which can be cut anew.
+        """
+        full = np.flatnonzero(self.lengths == longest) if longest else np.arange(0)
+        starts = self.starts.copy()
+        starts[full[np.lexsort((steps[full], self.of[full]))]] = self.starts[full]
+        return self._replace(starts=starts)
+
+    def contents(self, window: Window, which: Array, setup: Setup) -> list[Any]:
+        """Return the samples of some pieces, cut where they are not whole."""
+        of, starts, lengths = self.of[which], self.starts[which], self.lengths[which]
+        samples, wholes = window.samples[of].tolist(), window.wholes[of]
+        key = None if callable(setup.length) else setup.length
+        for at in np.flatnonzero(field_sum(lengths != wholes)).tolist():
+            start = int(starts[at])
+            try:
+                samples[at] = cut_piece(
+                    samples[at], int(wholes[at]), start, start + int(lengths[at]), key
+                )
+            except ValueError as error:
+                raise ValueError(f"at {setup.where(*window.name(of[at]))}, {error}") from None
+        return samples
+
+
+def pieces_of(window: Window, setup: Setup) -> Pieces:
+    """Return the window's pieces, sample by sample."""
+    lengths, starts, longest = window.lengths, window.rows["start"], setup.longest
+    if longest is None:
+        return Pieces(np.arange(len(window)), starts, lengths, np.zeros(len(window)))
+    truncates = setup.limits.oversize == "truncate"
+    counts = np.ceil(lengths / longest).astype(np.int64).clip(1, 1 if truncates else None)
+    of = np.repeat(np.arange(len(window)), counts)
+    before = ranges(np.zeros_like(counts), counts) * longest
+    rest = lengths[of] - before
+    kept = np.minimum(rest, longest)
+    return Pieces(of, starts[of] + before, kept, (rest - kept) * truncates)
 
 
 def cut_window(
-    waited: Pieces, fresh: Pieces, policy: Policy, is_last: bool
-) -> tuple[Batches, Pieces]:
-    """Return a window's batches, and the pieces that are left over.
+    window: Window, pieces: Pieces, pool: Array, setup: Setup, seed: int | None, is_last: bool
+) -> dict[Any, Plan]:
+    """Return batches of `pieces`, oldest first. With `same_group` there is a plan for each key.
 
-    Those wait for the next window, or are dropped after the last. No piece waits twice, so a rare
-    `group_by` key is not held back for ever.
+    `window` is sorted by name, and `pool` orders the pieces as they were read. A piece that is in
+    no batch waits for the next window, or is dropped after the last.
     """
-    pool = Pieces.joined([waited, fresh])
-    groups = _numbered(pool.keys)
+    ages, policy = window.rows["age"][pieces.of], setup.policy
+    pool = pool if seed is None else permutation(len(pool), seed)
+    groups = _numbered(window.keys)[pieces.of]
     if isinstance(policy, Buckets) and (policy.drop_last or not is_last):
-        stays = _in_whole_batches(groups, policy.batch_size, 0 if is_last else len(waited))
-        batches, _ = _cut(pool[np.flatnonzero(stays)], groups[stays], policy)
-        return batches, pool[np.flatnonzero(~stays)]
+        pool = pool[np.argsort(-ages[pool], kind="stable")]
+        stays = in_whole_batches(groups[pool], policy.batch_size)
+        if not is_last:  # a rare key gets a short batch, rather than wait for ever
+            is_rare = np.bincount(groups)[groups] < policy.batch_size
+            stays |= np.isin(groups[pool], groups[is_rare & (ages >= _PATIENCE)])
+        pool = pool[stays]
+    if not len(pool):
+        return {}
 
-    batches, order = _cut(pool, groups, policy)
-    if is_last or not batches:
-        return batches, NO_PIECES
-    limits, starts = limits_of(policy), batches.offsets[:-1]
-    fullness = limits.fullness(limits.room(batches.pieces.lengths), batches.offsets)
-    by_fullness = np.argsort(fullness, kind="stable")
-    least_full = by_fullness[np.unique(groups[order[starts[by_fullness]]], return_index=True)[1]]
-    waits = np.isin(np.arange(len(batches)), least_full) & (fullness < 1)
-    waits &= np.minimum.reduceat(order, starts) >= len(waited)
-    return batches[~waits], batches[waits].pieces
+    plan = _cut(window, pieces, pool, groups, setup)
+    starts = plan.offsets[:-1]
+    oldest, group_of = np.maximum.reduceat(ages[plan.indices], starts), groups[plan.indices[starts]]
+    order = plan.order if seed is None else permutation(len(plan), seed + 1)
+    if not (is_last or isinstance(policy, Buckets)):
+        limits = setup.limits
+        fullness = limits.fullness(limits.room(pieces.lengths[plan.indices]), plan.offsets)
+        rising = np.argsort(fullness, kind="stable")
+        emptiest = rising[np.unique(group_of[rising], return_index=True)[1]]
+        waiting = emptiest[(fullness[emptiest] < 1) & (oldest[emptiest] < _PATIENCE)]
+        order = order[~np.isin(order, waiting)]
+    order = order[np.argsort(-oldest[order], kind="stable")]
+    if not setup.same_group:
+        return {None: plan.serving(order)}
+    members, offsets = runs_of(group_of[order])
+    keys = window.keys[pieces.of[plan.indices[starts[order[members[offsets[:-1]]]]]]]
+    return dict(zip(keys, map(plan.serving, np.split(order[members], offsets[1:-1])), strict=False))
+
+
+def _cut(window: Window, pieces: Pieces, pool: Array, groups: Array, setup: Setup) -> Plan:
+    lengths, group_by = pieces.lengths[pool], groups[pool] if groups.any() else None
+    # Nothing is left to skip, but this also refuses a falling cost and a length without a tier.
+    setup.limits.skipped(lengths, window.rows["position"][pieces.of[pool]])
+    order, offsets = cut_samples(setup.policy, lengths, group_by=group_by)
+    if setup.mix and (copies := _copies(window)) is not None:
+        # A small source comes round several times in a window, and equal lengths sort together.
+        copies = copies[pieces.of[pool]]
+        if len(met_before(run_numbers(offsets), copies[order])):
+            apart = _in_sets(copies, max(1, (len(offsets) - 1) // 2))
+            order, offsets = cut_samples(setup.policy, lengths, group_by=group_by, apart=apart)
+    return Plan(pool[order], offsets, np.arange(len(offsets) - 1))
+
+
+def _copies(window: Window) -> Array | None:
+    """Return a number for each sample that only its copies share, if any sample has a copy."""
+    is_new = np.zeros(len(window) - 1, bool)
+    for name in ("source", "shard", "position"):
+        is_new |= np.diff(window.rows[name]) != 0
+    return None if is_new.all() else np.append(0, is_new.cumsum())
+
+
+def _in_sets(keys: Array, most: int) -> Array:
+    """Return keys of which none has over `most` samples: more would meet by chance anyway."""
+    members, offsets = runs_of(keys)
+    turns = ranges(np.zeros(len(offsets) - 1, np.int64), np.diff(offsets))
+    sets = np.empty_like(keys)
+    sets[members] = np.cumsum(turns % most == 0)
+    return sets
 
 
 def _numbered(keys: Array) -> Array:
@@ -55,60 +210,3 @@ def _numbered(keys: Array) -> Array:
     if len(numbers) < 2:
         return np.zeros(len(keys), np.int64)
     return np.array([numbers[key] for key in keys.tolist()])
-
-
-def _in_whole_batches(groups: Array, size: int, forced: int) -> Array:
-    """Return which pieces to batch now: of each group, as many as fill whole batches of `size`.
-
-    They are chosen before sorting by length, or the longest would always be the ones left over.
-    A group too small for one batch is batched anyway if it has one of the first `forced` pieces.
-    """
-    members, offsets = runs_of(groups)
-    starts, counts = offsets[:-1], np.diff(offsets)
-    must_stay = (counts < size) & (members[starts] < forced)
-    stays = np.zeros(len(groups), bool)
-    stays[members[ranges(starts, np.where(must_stay, counts, counts - counts % size))]] = True
-    return stays
-
-
-def _cut(pool: Pieces, groups: Array, policy: Policy) -> tuple[Batches, Array]:
-    """Return the policy's batches, and where in `pool` their pieces were."""
-    if not pool:
-        return NO_BATCHES, np.arange(0)
-    lengths = pool.lengths
-    # Nothing is left to skip, but this also refuses a falling cost and a length without a tier.
-    limits_of(policy).skipped(lengths, pool.names["position"])
-    order, offsets = cut_samples(policy, lengths, group_by=groups if groups.any() else None)
-    return Batches(pool[order], offsets), order
-
-
-def costs_of(batches: Batches, limits: Limits) -> Array:
-    if not batches:
-        return np.zeros(0)
-    return limits.pricing.of_batches(limits.room(batches.pieces.lengths), batches.offsets)
-
-
-def split_batches(batches: Batches, extra: int, limits: Limits) -> Batches:
-    """Return the same pieces in `extra` more batches."""
-    if not extra:
-        return batches
-    room, costs = limits.room(batches.pieces.lengths), costs_of(batches, limits)
-    offsets, _ = split_costliest(room, batches.offsets, costs, extra, limits.pricing)
-    return Batches(batches.pieces, offsets)
-
-
-def steps_by_cost(lots: Sequence[Array], first: int, seed: int | None) -> list[Array]:
-    """Return the step, from `first` on, of each batch. `lots` has the batches' costs by sender.
-
-    All ranks draw the same random number for a step, and a lower number gets a cheaper batch. So
-    ranks serve batches of similar cost together, roughly even without a process group.
-    """
-    costs = np.concatenate(lots)
-    places = np.arange(len(costs))
-    if seed is not None:
-        bits = np.random.PCG64(seed)
-        bits.advance(first)
-        places = np.argsort(bits.random_raw(len(costs)), kind="stable")
-    steps = np.empty_like(places)
-    steps[np.argsort(costs, kind="stable")] = first + places
-    return np.split(steps, np.cumsum([len(lot) for lot in lots[:-1]], dtype=np.int64))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any, TypeAlias
 
-from omniloader._checks import one_of
+from omniloader._checks import one_of, positive_number
 from omniloader.streaming.sources import check_source
 
 __all__ = ["Mix"]
@@ -15,15 +15,17 @@ Weights: TypeAlias = Sequence[float] | Mapping[Any, float]
 
 
 class Mix:
-    """Several sources read in fixed shares, without end.
+    """Several sources read in fixed shares, without end or for `total_tokens`.
 
     A source that has been read to its end starts again, with its shards in a new order.
 
     Args:
-        sources: A list or dict of sources, each as `StreamLoader` takes them.
+        sources: A list or dict of streams. A state knows each by its index or its key.
         weights: Each source's share, as a list or dict. For a schedule, a function that returns
             them from the number of tokens that all ranks have read so far.
         by: Whether the shares are of `"tokens"` or of `"samples"`.
+        total_tokens: End the epoch after this many tokens, counted over all ranks. Each lane ends
+            with a whole sample, so it may serve up to one more.
 
     Examples:
         >>> from omniloader import Buckets, StreamLoader
@@ -38,6 +40,7 @@ class Mix:
         weights: Weights | Callable[[float], Weights],
         *,
         by: str = "tokens",
+        total_tokens: float | None = None,
     ) -> None:
         if not isinstance(sources, list | tuple | Mapping):
             raise TypeError(f"sources must be a list or a dict, got {reprlib.repr(sources)}")
@@ -51,6 +54,9 @@ class Mix:
                 )
             check_source(source)
         self.weights, self.by = weights, one_of("by", by, ("tokens", "samples"))
+        self.total_tokens = (
+            None if total_tokens is None else positive_number("total_tokens", total_tokens)
+        )
         self.shares(0)
 
     def shares(self, tokens: float) -> list[float]:
