@@ -36,7 +36,7 @@ def waste_row(name, lengths, size, ranks, means):
     real = sum(lengths[step].sum() for step in steps)
 
     def waste(times):
-        return f"{1 - real / (ranks * sum(times)):.2%}"
+        return f"{max(0, 1 - real / (ranks * sum(times))):.2%}"
 
     per_sample = lengths.reshape(len(lengths), -1).sum(axis=1)
     cells = [
