@@ -20,6 +20,8 @@ from omniloader._tensors import (
 from omniloader.collate import _memory
 from omniloader.collate.rules import Key
 
+_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
+
 
 def columns_of(samples: Sequence[Mapping[Any, Any]]) -> dict[Any, list[Any]]:
     """Return each key's values, with `None` where a sample lacks the key."""
@@ -84,7 +86,11 @@ def promoted(tensors: list[Tensor]) -> list[Tensor]:
     dtypes = {tensor.dtype for tensor in tensors}
     if len(dtypes) == 1:
         return tensors
-    return [tensor.to(reduce(torch.promote_types, dtypes)) for tensor in tensors]
+    # torch promotes no wide unsigned type, and a mix may hold token files beside lists.
+    common = reduce(
+        torch.promote_types, (torch.int64 if each in _UNSIGNED else each for each in dtypes)
+    )
+    return [tensor.to(common) for tensor in tensors]
 
 
 def for_loss(key: Key, value: Any) -> Any:

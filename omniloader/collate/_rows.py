@@ -40,6 +40,7 @@ class Rows:
     @classmethod
     def of(cls, key: Key, values: list[Any], dtype: torch.dtype | None = None) -> "Rows":
         at_once = _from_lists if type(values[0]) is list else _from_vectors
+        at_once = _from_arrays if isinstance(values[0], np.ndarray) else at_once
         return at_once(key, values, dtype) or _one_by_one(key, values, dtype)
 
     def to(self, dtype: torch.dtype) -> "Rows":
@@ -117,6 +118,21 @@ def _from_lists(key: Key, values: list[Any], dtype: torch.dtype | None) -> Rows 
         return None  # _one_by_one raises an error that names the sample
 
 
+def _from_arrays(key: Key, values: list[Any], dtype: torch.dtype | None) -> Rows | None:
+    """Join 1-D NumPy arrays of one dtype all at once. Return `None` for any other column."""
+    first = values[0]
+    if not is_array(first) or dtype is not None:
+        return None
+    if not all(
+        isinstance(v, np.ndarray) and v.ndim == 1 and v.dtype == first.dtype for v in values
+    ):
+        return None
+    lengths = list(map(len, values))
+    if first.dtype.kind == "f" and sum(lengths) > _SHORT_ROW * len(lengths):
+        return None  # waveforms are too large to copy twice
+    return Rows(key, [torch.from_numpy(np.concatenate(values))], lengths)
+
+
 def _from_vectors(key: Key, values: list[Any], dtype: torch.dtype | None) -> Rows | None:
     """Take 1-D tensors all at once. Return `None` for any other column."""
     if type(values[0]) is not Tensor or values[0].ndim != 1 or dtype is not None:
@@ -146,4 +162,5 @@ def _one_by_one(key: Key, values: list[Any], dtype: torch.dtype | None) -> Rows:
         tensors = [tensor if len(tensor) else like[:0] for tensor in tensors]
     is_short = sum(lengths) <= _SHORT_ROW * len(tensors)
     is_small = is_short and sum(map(Tensor.numel, tensors)) <= _SMALL_ROW * len(tensors)
-    return Rows(key, [torch.cat(tensors)] if is_small else promoted(tensors), lengths)
+    tensors = promoted(tensors)
+    return Rows(key, [torch.cat(tensors)] if is_small else tensors, lengths)

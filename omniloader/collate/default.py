@@ -233,6 +233,8 @@ def _is_bare(sample: Any) -> bool:
 def _holds_ids(values: list[Any]) -> bool:
     """Say whether the values are flat sequences of integers. Empty lists may be."""
     value = exemplar(values)
+    if isinstance(value, np.ndarray):
+        return value.ndim == 1 and value.dtype.kind in "iu"
     if rank_of(value) != 1 or not is_numeric(value):
         return False
     return is_hollow(value) or is_integer(to_tensor(value[:1], "a sample").dtype)

@@ -83,6 +83,13 @@ def test_plain_tokens_become_input_ids(kind):
     assert {value.dtype for value in (*batch.values(), pack["input_ids"])} == {torch.int64}
 
 
+def test_arrays_of_different_dtypes_or_read_only_are_joined_whole():
+    stored = np.frombuffer(np.array([5, 60_000], np.uint16).tobytes(), np.uint16)
+    for other in (stored[:0], stored[::-1], np.array([70_000]), [7]):
+        pack = collated([stored, other], Packs(8), causal=True)
+        assert pack["input_ids"].tolist() == [[5, 60_000, *other]]
+
+
 def test_a_tokenizers_columns_and_a_label():
     def row(n, label):
         ones = {"attention_mask": [1] * n, "token_type_ids": [1] * n}
