@@ -7,6 +7,7 @@ docs describe. Without it, generated lengths of about those shapes stand in.
 import argparse
 import heapq
 import warnings
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -124,6 +125,9 @@ def kept_apart(title, lengths, keys, apart, stream=None):
         "apart": build(pool_size=3200, apart=apart),
         "apart, whole epoch": build(apart=apart),
     }
+    if stream:
+        kinds["spread, as by Loader"] = each = build(pool_size=3200)
+        each.runner.planner = replace(each.runner.planner, spread_copies=True)
     padded = {name: ol.padding_report(each, lengths).padded for name, each in kinds.items()}
     for name, each in kinds.items():
         saved = (padded["random"] - padded[name]) / (padded["random"] - padded["bucketed"])
@@ -178,6 +182,20 @@ def speed(size=1_000_000):
         row(name, *(f"{time / plain:.1f}x" for time in times))
 
 
+def rare_keys():
+    header("same_group with Zipf keys, windows of 2,000, 4 ranks", "samples", "time a sample")
+
+    def epoch(size):
+        keys = np.random.RandomState(0).zipf(1.3, size)
+        inner = sampler(lognormal(size).clip(max=800), ol.Budget(1600), group_by=keys, window=2000)
+        return lambda: drain(ol.DistributedBatchSampler(inner, 4, 0, same_group=True, tail="drop"))
+
+    sizes = np.array([10_000, 100_000])
+    times = best_times(*map(epoch, sizes.tolist()), rounds=2) / sizes
+    for size, time in zip(sizes, times, strict=True):
+        row(f"{size:,}", f"{time / times[0]:.2f}x")
+
+
 def data_sets(folder):
     if folder is None:
         random = np.random.RandomState(0)
@@ -216,4 +234,5 @@ if __name__ == "__main__":
     kept_apart("Speech, oversampled: copies", seconds, np.arange(len(seconds)), "copies", mix)
     kept_apart("Queries: labels", queries, labels, labels)
     fewer_ranks(maths)
+    rare_keys()
     speed()

@@ -109,7 +109,7 @@ def _quick_packs(planner: Planner, indices: Array, ranks: int) -> Dealt | None:
         pack_of[own] = rank * each + packs
     order, offsets = runs_of(pack_of)
     overfull = (np.add.reduceat(loads[order], offsets[:-1]) > limits).any(axis=1)
-    if len(overfull) < ranks * each or (overfull & (np.diff(offsets) > 1)).any():
+    if len(offsets) - 1 < ranks * each or (overfull & (np.diff(offsets) > 1)).any():
         return None
     packs = np.arange(ranks * each)
     return Plan(indices[order], offsets, packs), packs // each

@@ -47,7 +47,7 @@ def _split(prices: Array, offsets: list[int], ranks: int, overhead: float) -> Ar
             heapq.heappush(heap, (-savings.item(best), start - stop, start, cut))
 
     def take(count: int) -> tuple[list[int], float]:
-        cuts, saved = [], 0.0
+        cuts, saved = list[int](), 0.0
         while heap and len(cuts) < count:
             loss, minus_size, start, cut = heapq.heappop(heap)
             offer(start, cut)
