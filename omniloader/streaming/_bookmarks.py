@@ -96,7 +96,7 @@ class Ledger(NamedTuple):
 
 
 def stacked(tables: Sequence[Array]) -> Array:
-    return np.concatenate(tables, dtype=tables[0].dtype)
+    return np.concatenate(tables, dtype=tables[0].dtype) if len(tables) > 1 else tables[0].copy()
 
 
 def turns_of(pieces: Array, width: int) -> Array:
@@ -118,7 +118,7 @@ def held_of(pieces: Array) -> tuple[Array, Array]:
         return np.zeros(0, HELD), np.arange(0)
     starts, after = pieces["start"], pieces["after"]
     stops = starts + pieces["tokens"] + pieces["skipped"]
-    follows = _repeats(pieces, "lane", "source", "shard", "position") & (starts > 0)
+    follows = repeats(pieces, "lane", "source", "shard", "position") & (starts > 0)
     follows[1:] &= starts[1:] == stops[:-1]
     firsts = np.flatnonzero(~follows)
     lasts = np.append(firsts[1:], len(pieces)) - 1
@@ -144,7 +144,7 @@ def checks_of(positions: Array, tokens: Array) -> Array:
 
 
 def shard_starts(held: Array) -> Array:
-    return np.flatnonzero(~_repeats(held, "lane", "source", "shard"))
+    return np.flatnonzero(~repeats(held, "lane", "source", "shard"))
 
 
 def pack(tables: Iterable[Array]) -> bytes:
@@ -173,7 +173,7 @@ def _narrowed(column: Array) -> Array:
     return column.astype(np.min_scalar_type(-1 - int(np.abs(column).max(initial=0))))
 
 
-def _repeats(table: Array, *names: str) -> Array:
+def repeats(table: Array, *names: str) -> Array:
     """Return which rows agree with the row before them in these columns."""
     same = np.arange(len(table)) > 0
     for name in names:

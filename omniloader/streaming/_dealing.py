@@ -5,10 +5,9 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from zlib import crc32
 
-from omniloader._checks import Array
 from omniloader._core.seeding import epoch_seed, permutation
 
 RING = 2**32
@@ -35,11 +34,11 @@ class Part(NamedTuple):
     def is_shared(self) -> bool:
         return self.stride > 1 or self.high - self.low < RING
 
-    def among(self, positions: Array) -> Array:
-        """Return those of `positions` that belong to the part."""
-        points = positions * _GOLDEN % RING
-        is_ahead = (positions >= self.start) & ((positions - self.start) % self.stride == 0)
-        return positions[is_ahead & (self.low <= points) & (points < self.high)]
+    def has(self, position: Any) -> Any:
+        """Return whether a position, or each of an array, belongs to the part."""
+        point = position * _GOLDEN % RING
+        is_ahead = (position >= self.start) & ((position - self.start) % self.stride == 0)
+        return is_ahead & (self.low <= point) & (point < self.high)
 
 
 class Listing(NamedTuple):

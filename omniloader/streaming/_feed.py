@@ -19,7 +19,7 @@ from omniloader.streaming._dealing import Part
 from omniloader.streaming._hugging_face import is_stream
 from omniloader.streaming._place import Start, StreamPlace
 from omniloader.streaming._queue import StreamQueue
-from omniloader.streaming._reading import SAMPLE, Reading
+from omniloader.streaming._reading import Reading
 from omniloader.streaming._setup import Lanes, Setup, describe
 from omniloader.streaming._state import restore, save
 from omniloader.streaming._windows import Window, pieces_of
@@ -183,7 +183,7 @@ class StreamFeed:
         for source, (name, shards) in enumerate(zip(setup.names, setup.sources, strict=True)):
             for shard, shard_name in enumerate(shards.names):
                 for chunk in reading.chunks(Part(0, source, shard)):
-                    window = Window.of([record for record in chunk if record[SAMPLE] is not None])
+                    window = Window.of(chunk)[0]
                     window = window[np.flatnonzero(~window.too_long(setup))] if window else window
                     pieces = pieces_of(window, setup)
                     for at, tokens in enumerate(field_sum(pieces.lengths).tolist()):

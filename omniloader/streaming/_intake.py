@@ -59,16 +59,14 @@ class Intake:
     def is_exhausted(self) -> bool:
         return self._read >= self._quota if self._setup.mix else self._sources[0].is_exhausted
 
-    def take(self, count: int) -> list[Record]:
-        """Return the next `count` samples, or fewer at the end."""
-        if not self._setup.mix:
-            return list(islice(self._sources[0].records(), count))
-        records: list[Record] = []
+    def take(self, count: int) -> Iterator[Record]:
+        """Yield the next `count` samples, or fewer at the end. The caller must take all of them."""
+        if not (mix := self._setup.mix):
+            return islice(self._sources[0].records(), count)
         # Asking a schedule takes time for every source, so with many it is asked less often.
-        most = max(1, len(self._sources) // 4) if callable(self._setup.mix.weights) else count
-        while len(records) < count and not self.is_exhausted:
-            records += self._mixed(self._setup.mix, min(most, count - len(records)))
-        return records
+        most = max(1, len(self._sources) // 4 if callable(mix.weights) else count)
+        runs = (self._mixed(mix, min(most, count - at)) for at in range(0, count, most))
+        return chain.from_iterable(runs)
 
     def read_again(self, held: Array) -> list[Record]:
         """Return a record for each row of `held`. A sample that has several rows is read once."""
@@ -94,16 +92,18 @@ class Intake:
         total = self._setup.mix.total_tokens if self._setup.mix else None
         return math.inf if total is None else total / self._lanes
 
-    def _mixed(self, mix: Mix, count: int) -> list[Record]:
+    def _mixed(self, mix: Mix, count: int) -> Iterator[Record]:
         """Always read from the source that fell behind its share first."""
+        if self.is_exhausted:
+            return
         shares, by_tokens = mix.shares(self._read * self._lanes), mix.by == "tokens"
         # A source is due when the amount drawn from all, which is the clock, reaches its time.
         times = [(-self._owed[i] / share, i) for i, share in enumerate(shares) if share]
         heapq.heapify(times)
-        records, clock, quota = [], 0.0, self._quota
+        clock, quota = 0.0, self._quota
         for _ in range(count):
             time, i = times[0]
-            records.append(record := next(self._draws[i]))
+            yield (record := next(self._draws[i]))
             if (kept := record[KEPT]) is not None:
                 amount = kept if by_tokens else 1
                 heapq.heapreplace(times, (time + amount / shares[i], i))
@@ -113,7 +113,6 @@ class Intake:
                     break
         for time, i in times:
             self._owed[i] = shares[i] * (clock - time)
-        return records
 
 
 @dataclass(slots=True)

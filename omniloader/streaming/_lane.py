@@ -21,7 +21,7 @@ from omniloader.streaming._bookmarks import (
     shard_starts,
 )
 from omniloader.streaming._intake import Intake
-from omniloader.streaming._reading import CHANGED, LENGTH, SAMPLE
+from omniloader.streaming._reading import CHANGED
 from omniloader.streaming._setup import Setup
 from omniloader.streaming._steps import Supply
 from omniloader.streaming._windows import Window, cut_window, pieces_of
@@ -48,7 +48,7 @@ class Lane:
     def __init__(self, setup: Setup, intake: Intake, tallies: Array, held: Array) -> None:
         self.number, self.intake, self.tallies = int(tallies["lane"][0]), intake, tallies
         self.first_unreadable: str | None = None
-        self._setup, self._window = setup, Window.of([])
+        self._setup, self._window = setup, Window.of([])[0]
         self._plans: dict[Any, Plan] = {}
         if len(held):
             self._admit(self._read_again(held))
@@ -57,13 +57,11 @@ class Lane:
         return len(self._window)
 
     def read(self, count: int) -> None:
-        records = self.intake.take(max(count, 0))
-        sound = [record for record in records if record[SAMPLE] is not None]
-        if len(sound) < len(records):
-            missing = [record[:LENGTH] for record in records if record[SAMPLE] is None]
-            np.add.at(self.tallies["unreadable"], [name[0] for name in missing], 1)
-            self.first_unreadable = self.first_unreadable or self._setup.where(*missing[0])
-        self._admit(Window.of(sound))
+        window, missing = Window.of(self.intake.take(max(count, 0)))
+        for name in missing:
+            self.tallies["unreadable"][name[0]] += 1
+            self.first_unreadable = self.first_unreadable or self._setup.where(*name)
+        self._admit(window)
 
     def cut(self, seed: int | None) -> Supply:
         """Cut all that the lane holds into batches."""
@@ -97,7 +95,7 @@ class Lane:
     def left_out(self) -> int:
         """Return at least how many samples go unserved if the epoch ends with this round."""
         untaken = sum(int(plan.sizes.sum()) for plan in self._plans.values())
-        return untaken if self.intake.is_exhausted else len(self) + len(self.intake.take(1))
+        return untaken if self.intake.is_exhausted else len(self) + len([*self.intake.take(1)])
 
     def serve(
         self, lots: Sequence[Lot], first: int, steps: int, is_last: bool
@@ -138,11 +136,10 @@ class Lane:
         self._window += new
 
     def _read_again(self, held: Array) -> Window:
-        records = self.intake.read_again(held)
-        for record in records:
-            if record[SAMPLE] is None:
-                raise ValueError(f"{self._setup.where(*record[:LENGTH])} is now None; {CHANGED}")
-        window, shards = replace(Window.of(records), rows=held), shard_starts(held)
+        window, missing = Window.of(self.intake.read_again(held))
+        for name in missing:
+            raise ValueError(f"the sample at {self._setup.where(*name)} is now None; {CHANGED}")
+        window, shards = replace(window, rows=held), shard_starts(held)
         errors = checks_of(held["position"], field_sum(window.wholes)) - held["check"]
         for at in shards[np.add.reduceat(errors, shards) % CHECKS > 0]:
             place = self._setup.where(*window.name(at)[:2])

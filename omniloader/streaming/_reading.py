@@ -51,7 +51,11 @@ class Reading:
         at = min([*needed[:1], part.start]) if shards.seek else 0
         if at and part.source not in self._can_seek:
             self._check_seek(part, at)
-        samples = self._open(part, at)
+        is_needed = set(needed).__contains__
+        is_whole = not (needed or part.is_shared)
+        samples = shards.samples(
+            part.shard, at, None if is_whole else lambda n: part.has(n) or is_needed(n)
+        )
         while at < part.start or part.low < part.high:
             size = min(self._size, part.start - at) if at < part.start else self._size
             block: list[Any] = []
@@ -64,7 +68,7 @@ class Reading:
             if first < part.start:
                 positions = needed[bisect_left(needed, first) : bisect_left(needed, at)]
             elif part.is_shared:
-                positions = part.among(np.arange(first, at)).tolist()
+                positions = (first + np.flatnonzero(part.has(np.arange(first, at)))).tolist()
             if len(positions) < len(block):
                 block = [block[position - first] for position in positions]
             records = self._records(part, positions, block)
@@ -75,16 +79,11 @@ class Reading:
             place = self.setup.where(part.source, part.shard, needed[-1])
             raise ValueError(f"there is no longer a sample at {place}; {CHANGED}")
 
-    def _open(self, part: Part, start: int) -> Iterator[Any]:
-        shards = self.setup.sources[part.source]
-        with self._naming("read", part, [start], []):
-            return iter(shards.read(shards.shards[part.shard], *[start] * shards.seek))
-
     def _check_seek(self, part: Part, start: int) -> None:
         """Refuse a `read` that ignores `start`. Equal lengths would hide that from other checks."""
 
         def shown(start: int, passed_over: int = 0) -> str:
-            samples = self._open(part, start)
+            samples = self.setup.sources[part.source].samples(part.shard, start)
             with self._naming("read", part, [start + passed_over], []):
                 return repr(next(islice(samples, passed_over, None), None))
 

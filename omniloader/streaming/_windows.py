@@ -1,8 +1,10 @@
 """From the samples that a lane holds to pieces that fit, and from pieces to batches."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain, compress
+from operator import not_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,14 +12,13 @@ import numpy as np
 from omniloader._checks import Array
 from omniloader._core.buckets import in_whole_batches
 from omniloader._core.cutting import cut_samples
-from omniloader._core.dealing import met_before
-from omniloader._core.plan import Plan, field_sum, ranges, run_numbers
+from omniloader._core.plan import Plan, field_sum, ranges
 from omniloader._core.policies import Buckets
 from omniloader._core.seeding import permutation
 from omniloader._core.sorting import runs_of
 from omniloader._pieces import cut_piece
-from omniloader.streaming._bookmarks import HELD, stacked
-from omniloader.streaming._reading import Record, as_array, unequal_fields
+from omniloader.streaming._bookmarks import HELD, repeats, stacked
+from omniloader.streaming._reading import LENGTH, SAMPLE, Record, as_array, unequal_fields
 from omniloader.streaming._setup import Setup
 
 _PATIENCE = 2  # the rounds that a sample may wait for a fuller batch
@@ -33,12 +34,20 @@ class Window:
     samples: Array
 
     @staticmethod
-    def of(records: Sequence[Record]) -> "Window":
-        *names, lengths, _, keys, samples = zip(*records, strict=True) if records else [()] * 7
-        rows = np.zeros(len(records), HELD)
+    def of(records: Iterable[Record]) -> tuple["Window", list[tuple[int, int, int]]]:
+        """Return a window of the samples, and the names of those left out for being `None`."""
+        # A window's worth of live tuples would make the garbage collector slower than reading.
+        values = list(chain.from_iterable(records))
+        columns, missing = [values[at :: SAMPLE + 1] for at in range(SAMPLE + 1)], []
+        if None in columns[LENGTH]:
+            is_sound = [length is not None for length in columns[LENGTH]]
+            missing = list(compress(zip(*columns[:LENGTH], strict=True), map(not_, is_sound)))
+            columns = [list(compress(column, is_sound)) for column in columns]
+        *names, lengths, _, keys, samples = columns
+        rows = np.zeros(len(samples), HELD)
         rows["source"], rows["shard"], rows["position"] = names
-        objects = (np.fromiter(each, object, len(records)) for each in (keys, samples))
-        return Window(rows, as_array(lengths), *objects)
+        objects = (np.fromiter(each, object, len(samples)) for each in (keys, samples))
+        return Window(rows, as_array(lengths), *objects), missing
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -178,30 +187,21 @@ def _cut(window: Window, pieces: Pieces, pool: Array, groups: Array, setup: Setu
     # Nothing is left to skip, but this also refuses a falling cost and a length without a tier.
     setup.limits.skipped(lengths, window.rows["position"][pieces.of[pool]])
     order, offsets = cut_samples(setup.policy, lengths, group_by=group_by)
-    if setup.mix and (copies := _copies(window)) is not None:
-        # A small source comes round several times in a window, and equal lengths sort together.
-        copies = copies[pieces.of[pool]]
-        if len(met_before(run_numbers(offsets), copies[order])):
-            apart = _in_sets(copies, max(1, (len(offsets) - 1) // 2))
-            order, offsets = cut_samples(setup.policy, lengths, group_by=group_by, apart=apart)
+    # A small source comes round several times in a window, and equal lengths sort together.
+    if setup.mix and (copies := _copies(window, pieces.of[pool], len(offsets) - 1)) is not None:
+        order, offsets = cut_samples(setup.policy, lengths, group_by=group_by, apart=copies)
     return Plan(pool[order], offsets, np.arange(len(offsets) - 1))
 
 
-def _copies(window: Window) -> Array | None:
-    """Return a number for each sample that only its copies share, if any sample has a copy."""
-    is_new = np.zeros(len(window) - 1, bool)
-    for name in ("source", "shard", "position"):
-        is_new |= np.diff(window.rows[name]) != 0
-    return None if is_new.all() else np.append(0, is_new.cumsum())
-
-
-def _in_sets(keys: Array, most: int) -> Array:
-    """Return keys of which none has over `most` samples: more would meet by chance anyway."""
-    members, offsets = runs_of(keys)
-    turns = ranges(np.zeros(len(offsets) - 1, np.int64), np.diff(offsets))
-    sets = np.empty_like(keys)
-    sets[members] = np.cumsum(turns % most == 0)
-    return sets
+def _copies(window: Window, of: Array, batches: int) -> Array | None:
+    """Return keys that keep the pieces of a sample's copies apart, if any need to be."""
+    is_new = ~repeats(window.rows, "source", "shard", "position")
+    keys = is_new.cumsum()[of]
+    # More copies than this would meet in more batches by chance than they fill when side by side.
+    most = batches * min(3 * batches / len(of), 1 / 2)
+    has_copies = np.bincount(is_new.cumsum())[keys] > 1
+    is_kept_apart = has_copies & (np.bincount(keys)[keys] <= most)
+    return np.where(is_kept_apart, -keys, np.arange(len(of))) if is_kept_apart.any() else None
 
 
 def _numbered(keys: Array) -> Array:
