@@ -17,6 +17,7 @@ from omniloader.loading._indexed import indexed_feed
 from omniloader.loading._measuring import is_indexed, measure_all
 from omniloader.loading.mapping import map_batches
 from omniloader.loading.steps import MeanOver, Step, steps_of
+from omniloader.streaming._feed import stream_feed
 
 __all__ = ["Loader"]
 
@@ -127,8 +128,6 @@ class Loader(FeedLoader):
             _refuse(given, ("sampler", "together", "apart"), "on a stream")
             shared |= {name: given[name] for name in ("group_by", "presharded", "num_readers")}
             shared["window"] = _STREAM_WINDOW if window is None else window
-            from omniloader.streaming._feed import stream_feed
-
             feed_of = stream_feed(data, policy, length, context=workers.context, **shared)
             key = None if callable(length) else length
         workers.collate_fn = collate_fn or default_collator(policy, pad_id, causal, key)
