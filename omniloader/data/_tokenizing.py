@@ -1,8 +1,8 @@
 """Turning many texts into tokens at once, with nothing truncated and nothing padded."""
 
-import copy
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,7 +18,9 @@ class Tokenizing:
     """A tokenizer of transformers or of `tokenizers`, or a function, and the end token to add."""
 
     def __init__(self, tokenizer: Any, eos: int | bool | None = None) -> None:
-        backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
+        backend = getattr(
+            tokenizer, "backend_tokenizer", getattr(tokenizer, "_tokenizer", tokenizer)
+        )
         if not (callable(tokenizer) or hasattr(backend, "encode_batch_fast")):
             raise TypeError(
                 "tokenize must be a tokenizer, or a function from a list of texts to their lists "
@@ -32,12 +34,10 @@ class Tokenizing:
         self._eos = None if eos is False else whole_number("eos", eos, 0)
         self._tokenizer, self._backend = tokenizer, None
         if hasattr(backend, "encode_batch_fast"):
-            self._backend = copy.deepcopy(backend)
-            self._backend.no_truncation()
-            self._backend.no_padding()
             self._splits_special = backend.encode_special_tokens or getattr(
                 tokenizer, "split_special_tokens", False
             )
+            self._backend = _copy(type(backend), backend.to_str(), self._splits_special)
 
     def text_of(self, value: Any) -> str:
         """Return a string as it is, and chat messages as the tokenizer's template writes them."""
@@ -77,7 +77,7 @@ class Tokenizing:
         options = {"add_special_tokens": add_special_tokens}
         if self._backend is not None:
             if self._splits_special and not self._backend.encode_special_tokens:
-                self._backend.encode_special_tokens = True  # copying and pickling lose it
+                self._backend.encode_special_tokens = True  # pickling loses it
             return [each.ids for each in self._backend.encode_batch_fast(texts, **options)]
         if hasattr(self._tokenizer, "eos_token_id"):  # a transformers tokenizer written in Python
             return self._tokenizer(texts, verbose=False, **options)["input_ids"]
@@ -86,6 +86,16 @@ class Tokenizing:
 
 class _Chat(str):
     """Text that a chat template wrote."""
+
+
+@lru_cache(maxsize=4)
+def _copy(kind: Any, definition: str, splits_special: bool) -> Any:
+    """Return a tokenizer that neither truncates nor pads. The sources of a `Mix` share it."""
+    backend = kind.from_str(definition)
+    backend.no_truncation()
+    backend.no_padding()
+    backend.encode_special_tokens = splits_special
+    return backend
 
 
 def _is_message(value: Any) -> bool:

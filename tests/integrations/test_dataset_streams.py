@@ -34,6 +34,7 @@ def joined(batch):
 def dataset(request, tmp_path, monkeypatch):
     # Else even loading local files sends a request, to count the download.
     monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN", 0, raising=False)
     if request.param == "memory":
         return Dataset.from_list(ROWS).to_iterable_dataset(num_shards=8)
     files = [str(tmp_path / f"{i}.parquet") for i in range(8)]
