@@ -30,6 +30,7 @@ from zephon.work import StaticMixtureWorkSource
 from omniloader import Loader, Packs, Shards, TokenFile
 
 PACK, SHARDS, EOS = 2048, 8, 50256
+COPIES = 3  # of the tokens, which are read so much faster that start-up would count too much
 FORK = multiprocessing.get_context("fork")
 
 
@@ -50,14 +51,15 @@ def repeated(texts, characters):
 def write(folder, texts, tokenizer):
     """Write the texts as JSON Lines, and their tokens as Parquet and as a flat token file."""
     documents = [[*ids, EOS] for ids in tokenizer(texts, verbose=False)["input_ids"]]
+    copies = documents * COPIES
     for kind in ("text", "parquet"):
         (folder / kind).mkdir()
     for i in range(SHARDS):
         lines = (json.dumps({"text": text}) + "\n" for text in texts[i::SHARDS])
         (folder / f"text/{i}.jsonl").write_text("".join(lines))
-        ids = pa.array(documents[i::SHARDS], pa.list_(pa.int32()))
+        ids = pa.array(copies[i::SHARDS], pa.list_(pa.int32()))
         pq.write_table(pa.table({"input_ids": ids}), folder / f"parquet/{i}.parquet")
-    np.fromiter(chain.from_iterable(documents), np.uint16).tofile(folder / "tokens.bin")
+    np.fromiter(chain.from_iterable(copies), np.uint16).tofile(folder / "tokens.bin")
     return sum(map(len, documents))
 
 
@@ -132,11 +134,12 @@ def compare(title, contenders, total, rounds):
         for name, run in contenders.items():
             served[name], seconds = timed_apart(run)
             best[name] = min(best[name], seconds)
-    ours = max(served[name] / best[name] for name in best if name.startswith("Loader"))
-    header(title, "", "M tokens/s", "the fastest Loader against it", "tokens lost")
-    for name, seconds in best.items():
-        speed = served[name] / seconds
-        row(name, f"{speed / 1e6:.2f}", f"{ours / speed:.2f}x", f"{total - served[name]:,}")
+    speeds = {name: served[name] / seconds for name, seconds in best.items()}
+    ours = [name for name in speeds if name.startswith("Loader")]
+    header(title, "", "M tokens/s", *(f"{name} against it" for name in ours), "tokens lost")
+    for name, speed in speeds.items():
+        ratios = (f"{speeds[own] / speed:.2f}x" for own in ours)
+        row(name, f"{speed / 1e6:.2f}", *ratios, f"{total - served[name]:,}")
 
 
 def run(name, texts, tokenizer, folder, rounds):
@@ -163,9 +166,10 @@ def run(name, texts, tokenizer, folder, rounds):
         ),
         "Loader": partial(with_loader, corpus),
         "Loader, num_readers=2": partial(with_loader, corpus, num_readers=2),
+        "Zephon, inline": partial(with_zephon, text, tokenizer, 1, runner="inline"),
         "Zephon, threads": partial(with_zephon, text, tokenizer, 2, runner="threads"),
         "Zephon, processes": partial(
-            with_zephon, text, tokenizer, 2, runner="process", mp_context=FORK
+            with_zephon, text, tokenizer, 2, runner="process", mp_context=FORK, max_worker_retries=0
         ),
     }
     compare(f"JSON Lines. {title}", from_text | trl(text, tokenizer), total, rounds)
@@ -174,13 +178,14 @@ def run(name, texts, tokenizer, folder, rounds):
         "Loader, Parquet": partial(with_loader, partial(Shards, parquet)),
         "Loader, TokenFile": partial(with_loader, flat),
     }
-    compare(f"Tokenized. {title}", from_tokens | trl(parquet, None), total, rounds)
+    title = f"Tokenized, {COPIES} times over. {title}"
+    compare(title, from_tokens | trl(parquet, None), COPIES * total, rounds)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", nargs="?", help="your own files, with the key 'text'")
-    parser.add_argument("--megabytes", type=float, default=8, help="of text, for each table")
+    parser.add_argument("--megabytes", type=float, default=5, help="of text, for each table")
     parser.add_argument("--rounds", type=int, default=2)
     args = parser.parse_args()
     datasets.disable_progress_bars()
