@@ -1,63 +1,70 @@
-"""omniloader's batch samplers and streams in the transformers `Trainer` and in TRL's trainers."""
+"""omniloader's batches in the transformers `Trainer`, in TRL and in sentence-transformers."""
 
 from collections.abc import Callable, Mapping
-from functools import cached_property, partial
-from typing import Any, TypeAlias
+from functools import partial
+from typing import Any
 
 from torch import Tensor
-from transformers import Trainer
+from transformers import DataCollatorWithPadding, Trainer, default_data_collator
 from transformers.trainer_utils import get_last_checkpoint
 from typing_extensions import override
 
-from omniloader.integrations._trainer import trl
-from omniloader.integrations._trainer.building import Builder
+from omniloader._core.policies import Policy
+from omniloader._run.loop import FeedLoader
+from omniloader.attention import check_packing
+from omniloader.integrations._attention import use_packed_attention
+from omniloader.integrations._trainer import sentences, trl
+from omniloader.integrations._trainer.building import Batches, our_loader, own_loader
+from omniloader.integrations._trainer.checks import Checks
 from omniloader.integrations._trainer.evaluation import Evaluation
-from omniloader.integrations._trainer.loaders import Loader
+from omniloader.integrations._trainer.inputs import base_of, decoder_inputs
+from omniloader.integrations._trainer.loaders import TrainerLoader
 from omniloader.integrations._trainer.losses import count_targets
-from omniloader.integrations._trainer.packing import check_packing
 from omniloader.integrations._trainer.ranks import undo_evaluation_setup
 from omniloader.integrations._trainer.swapping import swapped
 from omniloader.integrations._trainer.training import Training
-from omniloader.sampling.planned import PlannedBatchSampler
-from omniloader.streaming import StreamLoader
 
-__all__ = ["BatchSamplerTrainer", "check_packing"]
-
-BatchesOf: TypeAlias = Callable[[Any], PlannedBatchSampler | StreamLoader]
+__all__ = ["BatchSamplerTrainer", "check_packing", "use_packed_attention"]
 
 
 class BatchSamplerTrainer(Trainer):
     """A `Trainer` whose batches come from omniloader, and that resumes on any number of ranks.
 
-    To use it with a subclass of `Trainer`, such as TRL's `SFTTrainer`, inherit from both, with
-    this one first. A `StreamLoader` can be passed wherever the Trainer takes a dataset. The three
+    A `Loader` can be passed wherever the Trainer takes a dataset. To use it with a subclass of
+    `Trainer`, such as TRL's `SFTTrainer`, inherit from both, with this one first. The three
     arguments below are also attributes, and can be set until training or evaluation starts.
 
     Args:
         *args: As for `Trainer`.
-        train_batch_sampler: A function that takes the training set and returns its batch sampler
-            or a `StreamLoader`, or else the batch sampler itself. It replaces
-            `per_device_train_batch_size`. With `None`, the Trainer makes its own batches.
-        eval_batch_sampler: Such a function for any evaluation or test set.
-        check_packing: Run `check_packing` once before the first packed batch.
+        train_batch_sampler: A policy such as `Budget(4096)`, which cuts the Trainer's steps into
+            micro-batches. Or a batch sampler, or a function from the training set to a `Loader` or
+            a batch sampler; those replace `per_device_train_batch_size`. With `None`, the Trainer
+            makes its own batches.
+        eval_batch_sampler: A policy or such a function, for any evaluation or test set.
+        check_packing: Before the first batch, check that packing or padding does not change the
+            model's results.
         **kwargs: As for `Trainer`.
     """
 
     def __init__(
         self,
         *args: Any,
-        train_batch_sampler: PlannedBatchSampler | BatchesOf | None = None,
-        eval_batch_sampler: BatchesOf | None = None,
+        train_batch_sampler: Batches | Callable[[Any], Batches] | None = None,
+        eval_batch_sampler: Policy | Callable[[Any], Batches] | None = None,
         check_packing: bool = True,
         **kwargs: Any,
     ) -> None:
-        _check_function(eval_batch_sampler)
+        _check_for_any_dataset(eval_batch_sampler)
         if train_batch_sampler is not None or eval_batch_sampler is not None:
             trl.check_trainer(type(self))  # before it loads a model
         self.train_batch_sampler, self.eval_batch_sampler = train_batch_sampler, eval_batch_sampler
-        self.check_packing = check_packing
+        self.check_packing, self._checks, self._replan = check_packing, Checks(self), False
         self._training: Training | None = None
         super().__init__(*args, **kwargs)
+        made = self.data_collator
+        is_given = any(each is made for each in (*args, *kwargs.values()))
+        is_stock = made is default_data_collator or isinstance(made, DataCollatorWithPadding)
+        self._fallback_collator = made if is_stock and not is_given else None
 
     def count_targets(self, inputs: Mapping[str, Any]) -> Tensor | int:
         """Return the weight of a batch's loss in an optimizer step, and in `eval_loss`.
@@ -76,22 +83,29 @@ class BatchSamplerTrainer(Trainer):
         Args:
             resume_from_checkpoint: A checkpoint's folder, or `True` for the latest one.
             *args: As for `Trainer.train`.
-            replan: Resume with another batch size, budget or policy than the saved one. The rest
-                of the epoch is batched in the new way.
+            replan: Resume with a batch sampler whose size, budget or policy is not the saved one.
+                A policy or a `Loader` may always differ.
             **kwargs: As for `Trainer.train`.
         """
         train = partial(super().train, resume_from_checkpoint, *args, **kwargs)
-        is_ours = self.train_batch_sampler is not None or _is_stream(self.train_dataset)
+        batches: Any = self.train_batch_sampler
+        if batches is None:
+            batches = sentences.from_its_hook(self, self.train_dataset, training=True)
+        is_ours = batches is not None or isinstance(self.train_dataset, FeedLoader)
         if replan and not (is_ours and resume_from_checkpoint):
             raise ValueError("replan=True needs resume_from_checkpoint and a train_batch_sampler")
         undo_evaluation_setup(self)
         if not is_ours:
-            return train()
-        trl.check_trainer(type(self))
+            with sentences.over_several_datasets(self):
+                return train()
         checkpoint = resume_from_checkpoint
         if checkpoint is True:
             checkpoint = get_last_checkpoint(self.args.output_dir)
-        with Training(self, checkpoint, replan) as training, swapped(self, _training=training):
+        with (
+            Training(self, checkpoint) as training,
+            swapped(self, _training=training, _replan=replan, train_batch_sampler=batches),
+            sentences.gathering(self),
+        ):
             return train()
 
     @override
@@ -100,15 +114,13 @@ class BatchSamplerTrainer(Trainer):
             with swapped(self, train_dataset=dataset):
                 return super(BatchSamplerTrainer, self).get_train_dataloader()
 
-        loader = self._builder.loader(own, self.train_dataset, self.train_batch_sampler)
-        if self._training and self._training.loader is None and isinstance(loader, Loader):
-            self._training.loader = loader
+        dataset, batches = self.train_dataset, self.train_batch_sampler
+        if dataset is None or (batches is None and not isinstance(dataset, FeedLoader)):
+            return own_loader(self, own, dataset)
+        loader = our_loader(self, dataset, batches, training=True)
+        if self._training and self._training.served is None:
+            self._training.served = loader
         return loader
-
-    @override
-    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
-        self._builder.check_packing_once()
-        return super().get_batch_samples(*args, **kwargs)
 
     @override
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
@@ -140,41 +152,49 @@ class BatchSamplerTrainer(Trainer):
             arguments = (description, prediction_loss_only, ignore_keys, metric_key_prefix)
             return super(BatchSamplerTrainer, self).evaluation_loop(batches, *arguments)
 
-        if not isinstance(dataloader, Loader):
+        if not isinstance(dataloader, TrainerLoader):
             return loop(dataloader)
-        return Evaluation(self, dataloader).run(loop, metric_key_prefix)
+        keeps_outputs = description == "Prediction" or not self.args.batch_eval_metrics
+        with sentences.gathering(self):
+            return Evaluation(self, dataloader, keeps_outputs).run(loop, metric_key_prefix)
+
+    @override
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        self._checks.run()
+        return super().get_batch_samples(*args, **kwargs)
 
     @override
     def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
-        self._builder.check_packing_once()
+        self._checks.run()
         return super().prediction_step(*args, **kwargs)
 
-    @cached_property
-    def _builder(self) -> Builder:
-        return Builder(self)
+    @override
+    def _prepare_inputs(self, inputs: Any) -> Any:
+        inputs, model = super()._prepare_inputs(inputs), base_of(self.model)
+        # These losses take the labels away, so the model cannot make its decoder's input of them.
+        has_own_loss = self.label_smoother is not None or self.compute_loss_func is not None
+        is_seq2seq = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+        if has_own_loss and is_seq2seq and "decoder_input_ids" not in inputs:
+            labels = inputs.get("labels")
+            if isinstance(labels, Tensor) and labels.ndim == 2 and model.can_generate():
+                inputs["decoder_input_ids"] = decoder_inputs(model, labels)
+        return inputs
 
     def _for_evaluation(self, own: Callable[[Any], Any], dataset: Any) -> Any:
-        _check_function(self.eval_batch_sampler)
-        if self.eval_batch_sampler is None and not _is_stream(dataset):
-            return self._builder.loader(own, dataset, None)
-        if self.args.batch_eval_metrics or not self.args.eval_do_concat_batches:
-            raise ValueError(
-                "omniloader's evaluation reorders whole arrays; "
-                "leave batch_eval_metrics and eval_do_concat_batches at their defaults"
-            )
-        # With persistent workers, the Trainer would hand back the loader of an earlier dataset.
-        with swapped(self.args, dataloader_persistent_workers=False):
-            batches = None if _is_stream(dataset) else self.eval_batch_sampler
-            return self._builder.loader(own, dataset, batches)
+        batches: Any = self.eval_batch_sampler
+        _check_for_any_dataset(batches)
+        if isinstance(dataset, FeedLoader):
+            return our_loader(self, dataset, None, training=False)
+        if batches is None:
+            batches = sentences.from_its_hook(self, dataset, training=False)
+        if batches is None or dataset is None:
+            return own_loader(self, own, dataset)
+        return our_loader(self, dataset, batches, training=False)
 
 
-def _is_stream(dataset: Any) -> bool:
-    return isinstance(dataset, StreamLoader)
-
-
-def _check_function(eval_batch_sampler: Any) -> None:
-    if eval_batch_sampler is not None and not callable(eval_batch_sampler):
+def _check_for_any_dataset(batches: Any) -> None:
+    if not (batches is None or callable(batches) or isinstance(batches, Policy)):
         raise TypeError(
-            "eval_batch_sampler must be a function from a dataset to its batch sampler, "
-            f"got {eval_batch_sampler!r}"
+            "eval_batch_sampler must be a function from a dataset to its batches, or a policy, "
+            f"got {batches!r}"
         )

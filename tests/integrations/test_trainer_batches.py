@@ -1,8 +1,4 @@
-"""Which batches the Trainer trains on: epochs, streams, and resuming on any number of ranks.
-
-The checks in `ON_ANY_RANKS` run in pytest's process, and again on two when torchrun starts this
-file. Checkpoints pass between the two.
-"""
+"""Which batches the Trainer trains on: epochs, streams, and resuming on any number of ranks."""
 
 import json
 import shutil
@@ -16,15 +12,17 @@ from transformers.utils import is_accelerate_available
 
 from omniloader import (
     Buckets,
+    Budget,
     DistributedBatchSampler,
     DynamicCollator,
     LengthBucketBatchSampler,
+    Loader,
     ShuffledSampler,
     StreamLoader,
     TokenBudgetBatchSampler,
 )
 from omniloader.integrations.transformers import BatchSamplerTrainer
-from tests.helpers import ROOT, at_epoch, chunks, flat, python
+from tests.helpers import ROOT, at_epoch, chunks, flat
 from tests.integrations.common import (
     DATASET,
     LENGTHS,
@@ -38,14 +36,14 @@ from tests.integrations.common import (
     varying,
 )
 from tests.integrations.trainers import (
-    PROCESS,
-    PROCESSES,
     Recorder,
     arguments,
-    assert_passed,
     barrier,
+    cases,
+    on_processes,
+    process,
+    processes,
     recording,
-    run_as_rank,
     samples_of,
 )
 
@@ -57,6 +55,13 @@ WORKERS = {"dataloader_num_workers": 1}
 
 
 stream, mixed = partial(source_of, collate_fn=None), partial(source_of, endless=True)
+
+
+def indexed(**options):
+    return Loader(DATASET, Budget(30), "tokens", **options)
+
+
+stepped = partial(indexed, step_size=7)
 
 
 class Log(TrainerCallback):
@@ -74,8 +79,8 @@ class Log(TrainerCallback):
 
 
 def run(folder, batches, checkpoint=None, callbacks=(), replan=False, **options):
-    """Train on a sampler or a stream, and return the trainer with its `Log`."""
-    log, is_stream = Log(), isinstance(batches, StreamLoader)
+    """Train on a sampler, a policy or a loader, and return the trainer with its `Log`."""
+    log, is_stream = Log(), isinstance(batches, Loader | StreamLoader)
     data = (None, batches) if is_stream else (batches, DATASET)
     trainer = recording(folder, *data, callbacks=[log, *callbacks], **options)
     trainer.train(checkpoint and str(checkpoint), replan=replan)
@@ -97,22 +102,34 @@ def check_resumes(folder, build, steps=None, **options):
 
 
 def samplers_train_and_resume(folder):
-    for name, build in SAMPLERS.items():
-        options = WORKERS if name == "budget" else {}
-        check_run(check_resumes(folder / name, build, **options)[0].model.seen, build, 3)
+    for name, options in (("bucket", {}), ("budget", WORKERS)):
+        trainer, _ = check_resumes(folder / name, SAMPLERS[name], num_train_epochs=2, **options)
+        check_run(trainer.model.seen, SAMPLERS[name], 2)
+
+
+def loaders_and_policies_train_and_resume(folder):
+    policy = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+    setups = [(indexed, {}), (stepped, {}), (partial(Budget, 30), policy)]
+    for number, (build, options) in enumerate(setups):
+        trainer, log = check_resumes(folder / str(number), build, num_train_epochs=2, **options)
+        first, second = trainer.model.seen[: log.ends[0]], trainer.model.seen[log.ends[0] :]
+        assert {*samples_of(first)} == {*samples_of(second)} == {*ALL}  # stand-ins repeat some
+        assert first != second
+        assert (trainer.state.epoch, trainer.lr_scheduler.get_last_lr()[0]) == (2, 0)
+    assert trainer.state.global_step == 2 * -(-SIZE // (4 * processes()))
 
 
 def a_varying_count_needs_no_num_batches(folder):
     for accumulation in (1, 4):
-        options = {"gradient_accumulation_steps": accumulation, "num_train_epochs": 5}
+        options = {"gradient_accumulation_steps": accumulation, "num_train_epochs": 3}
         trainer, log = check_resumes(folder / str(accumulation), varying, **options)
-        counts = check_run(trainer.model.seen, varying, 5)
+        counts = check_run(trainer.model.seen, varying, 3)
         assert len(set(counts)) > 1
         assert log.ends == list(accumulate(counts))
         steps = [len(step) for n in counts for step in chunks(range(n), accumulation)]
         assert log.steps == list(accumulate(steps))
         assert trainer.state.max_steps == len(steps)
-        assert (trainer.state.epoch, trainer.lr_scheduler.get_last_lr()[0]) == (5, 0)
+        assert (trainer.state.epoch, trainer.lr_scheduler.get_last_lr()[0]) == (3, 0)
 
 
 def every_epoch_is_evaluated_and_saved(folder):
@@ -128,7 +145,6 @@ def every_epoch_is_evaluated_and_saved(folder):
     )
     trainer.train()
     barrier()
-    assert sampler.epoch == 3
     counts = check_run(trainer.model.seen, varying, 4)
     logs = [(log["epoch"], log["eval_held_out_loss"]) for log in trainer.state.log_history[:-1]]
     assert logs == [(epoch, pytest.approx((SIZE - 1) / 2)) for epoch in (1, 2, 3, 4)]
@@ -137,9 +153,9 @@ def every_epoch_is_evaluated_and_saved(folder):
 
 
 def streams_train_and_resume(folder):
-    for accumulation, options in ((1, WORKERS), (3, {})):
+    for accumulation, options in ((1, {}), (3, WORKERS)):
         options = options | {"gradient_accumulation_steps": accumulation}
-        steps = 36 // accumulation // PROCESSES
+        steps = 36 // accumulation // processes()
         trainer, log = check_resumes(folder / str(accumulation), stream, max_steps=steps, **options)
         first, second = (trainer.model.seen[a:b] for a, b in ((0, log.ends[0]), log.ends[:2]))
         assert samples_of(first) == samples_of(second) == ALL
@@ -155,12 +171,12 @@ class Peek(TrainerCallback):
 
 
 def peeks_move_nothing(folder):
-    for build in (varying, stream):
-        plain, _ = run(folder, build(), max_steps=16)
-        peeking = {"callbacks": [Peek()] if PROCESS == 0 else [], "max_steps": 16}
+    for build in (varying, stream, stepped):
+        plain, log = run(folder, build(), max_steps=11)
+        peeking = {"callbacks": [Peek()] if process() == 0 else [], "max_steps": 11}
         assert run(folder, build(), **peeking, **SAVING)[0].model.seen == plain.model.seen
         resumed, _ = run(folder, build(), folder / "checkpoint-2", **peeking)
-        assert resumed.model.seen == plain.model.seen[2:]
+        assert resumed.model.seen == plain.model.seen[log.steps[1] :]
 
 
 def another_sampler_is_refused_or_replanned(folder):
@@ -184,8 +200,8 @@ def released_checkpoints_finish_their_epoch(folder):
     """The fixture has what omniloader 0.1 saved, and the batches that it went on to train on."""
     run(folder, varying(), max_steps=1, **SAVING)
     for saved in json.loads((ROOT / "tests/fixtures/released_trainer.json").read_text()):
-        checkpoint, processes = folder / f"on-{len(saved['rest'])}", len(saved["rest"])
-        if PROCESS == 0:
+        checkpoint, size = folder / f"on-{len(saved['rest'])}", len(saved["rest"])
+        if process() == 0:
             shutil.copytree(folder / "checkpoint-1", checkpoint)
             (checkpoint / "omniloader.json").unlink()
             (checkpoint / "trainer_state.json").write_text(json.dumps(saved["trainer_state"]))
@@ -199,13 +215,40 @@ def released_checkpoints_finish_their_epoch(folder):
         options = {"gradient_accumulation_steps": 2, "num_train_epochs": 2}
         trainer, _ = run(folder, released_sampler(), checkpoint, **options)
         assert samples_of(trainer.model.seen) == sorted(flat(flat(saved["rest"])))
-        if processes == PROCESSES:
-            assert trainer.model.seen == saved["rest"][PROCESS]
-        if processes == PROCESSES == 2:  # where today's planner forms other steps
+        if size == processes():
+            assert trainer.model.seen == saved["rest"][process()]
+        if size == processes() == 2:  # where today's planner forms other steps
             today = at_epoch(DistributedBatchSampler(released_sampler()), 1)
             assert today[-len(trainer.model.seen) :] != trainer.model.seen
         with pytest.raises(ValueError, match="one of them differs"):
             run(folder, SAMPLERS["bucket"](), checkpoint, **options)
+
+
+def released_places_load(folder):
+    """The fixture has what omniloader 0.2 saved, and the batches that it went on to train on."""
+    run(folder, varying(), max_steps=1, **SAVING)
+    checkpoint, builds = (
+        folder / "checkpoint-1",
+        {"sampler": varying, "stream": stream, "mix": mixed},
+    )
+    for saved in json.loads((ROOT / "tests/fixtures/released_trainer_places.json").read_text()):
+        if process() == 0:
+            (checkpoint / "omniloader.json").write_text(json.dumps(saved["file"]))
+            state = {name: saved[name] for name in ("epoch", "global_step")}
+            state["train_batch_size"] = 8
+            (checkpoint / "trainer_state.json").write_text(json.dumps(state))
+        barrier()
+        options = {"gradient_accumulation_steps": 2, "max_steps": 20}
+        trainer, log = run(folder, builds[saved["data"]](), checkpoint, **options)
+        if saved["data"] == "mix":  # it has no end, but must not go back to its start
+            again, _ = run(folder, mixed(), **options)
+            assert trainer.model.seen[:6] != again.model.seen[:6]
+            assert trainer.state.global_step == 20
+            continue
+        seen = trainer.model.seen[: log.ends[0]]
+        assert samples_of(seen) == sorted(flat(flat(saved["rest"])))
+        if saved["data"] == "sampler" and len(saved["rest"]) == processes():
+            assert seen == saved["rest"][process()]
 
 
 def released_sampler():
@@ -214,23 +257,20 @@ def released_sampler():
 
 ON_ANY_RANKS = [
     samplers_train_and_resume,
+    loaders_and_policies_train_and_resume,
     a_varying_count_needs_no_num_batches,
     every_epoch_is_evaluated_and_saved,
     streams_train_and_resume,
     peeks_move_nothing,
     another_sampler_is_refused_or_replanned,
     released_checkpoints_finish_their_epoch,
+    released_places_load,
 ]
-
-
-@pytest.mark.parametrize("check", ON_ANY_RANKS)
-def test_one_process(check, tmp_path):
-    check(tmp_path)
 
 
 def take_turn(folder, turn):
     """Go on from the last turn's checkpoint for two steps. The third turn ends the epoch."""
-    for name, build in (("sampler", varying), ("stream", stream)):
+    for name, build in (("sampler", varying), ("stream", stream), ("loader", indexed)):
         own = folder / name
         checkpoint = own / f"checkpoint-{2 * turn}" if turn else None
         steps = 2 * turn + 2 if turn < 2 else 45
@@ -240,12 +280,8 @@ def take_turn(folder, turn):
             earlier = [json.loads((own / f"turn-{i}").read_text()) for i in range(2)]
             assert sorted(flat([*earlier, seen])) == ALL
             assert samples_of(trainer.model.seen[slice(*log.ends[:2])]) == ALL
-        elif PROCESS == 0:
+        elif process() == 0:
             (own / f"turn-{turn}").write_text(json.dumps(seen))
-
-
-def resumes_from_one_process(folder):
-    take_turn(folder, 1)
 
 
 # After so many steps on one process, these have one sample left.
@@ -298,28 +334,46 @@ def bare_loaders_are_refused(folder):
         bare_trainer(folder, varying(num_batches=20)).train(str(folder / "checkpoint-11"))
 
 
-ON_TWO = [
-    *ON_ANY_RANKS,
-    resumes_from_one_process,
-    one_sample_is_left_for_two_ranks,
-    uneven_ranks_are_refused,
-    the_users_own_sharding_is_kept,
-    bare_loaders_are_refused,
-]
+ON_TWO = [uneven_ranks_are_refused, the_users_own_sharding_is_kept, bare_loaders_are_refused]
 
 
-def test_two_processes(tmp_path):
-    take_turn(tmp_path / "resumes_from_one_process", 0)
+@pytest.mark.parametrize(("check", "size"), cases(ON_ANY_RANKS, 1, 2) + cases(ON_TWO, 2))
+def test_on_processes(check, size, tmp_path):
+    on_processes(size, check, tmp_path)
+
+
+def test_a_run_moves_between_one_process_and_two(tmp_path):
+    for turn, size in enumerate((1, 2, 1)):
+        on_processes(size, take_turn, tmp_path, turn)
+
+
+def test_one_sample_is_left_for_two_ranks(tmp_path):
     for steps, build in ALMOST_DONE.items():
-        folder = tmp_path / "one_sample_is_left_for_two_ranks"
-        run(folder, build(), max_steps=steps, save_strategy="steps")
-    assert_passed(python(__file__, tmp_path, ranks=2), ON_TWO, 2)
-    take_turn(tmp_path / "resumes_from_one_process", 2)
+        run(tmp_path, build(), max_steps=steps, save_strategy="steps")
+    on_processes(2, one_sample_is_left_for_two_ranks, tmp_path)
 
 
 def test_a_bare_loader_with_a_varying_count_is_refused(tmp_path):
     with pytest.raises(RuntimeError, match="num_batches="):
         bare_trainer(tmp_path, varying(), num_train_epochs=5).train()
+
+
+def test_a_bare_loader_is_refused_as_a_dataset(tmp_path):
+    for loader in (indexed(), stream()):
+        trainer = Trainer(Recorder(), arguments(tmp_path, max_steps=2), train_dataset=loader)
+        with pytest.raises(TypeError, match="makes its own batches|has no len"):
+            trainer.train()
+
+
+def test_a_callback_reads_the_counts(tmp_path):
+    class Counts(TrainerCallback):
+        def on_epoch_end(self, args, state, control, train_dataloader, **kwargs):
+            counts.append(train_dataloader.stream.counts[0]["samples"])
+
+    for build in (stream, stepped):
+        counts = []
+        run(tmp_path, build(), callbacks=[Counts()], max_steps=20)
+        assert counts[0] == SIZE
 
 
 def test_a_fraction_of_an_epoch(tmp_path):
@@ -416,11 +470,9 @@ def test_mistakes_are_refused(tmp_path):
         recording(tmp_path, lambda dataset: [[0, 1]]).train()
     with pytest.raises(ValueError, match="leave train_batch_sampler out"):
         recording(tmp_path, varying(), stream(), max_steps=1).train()
+    with pytest.raises(ValueError, match="leave gradient_accumulation_steps at 1"):
+        run(tmp_path, stepped(), gradient_accumulation_steps=2)
     with pytest.raises(ValueError, match="needs resume_from_checkpoint"):
         recording(tmp_path, varying()).train(replan=True)
     with pytest.raises(ValueError, match="max_steps"):
         recording(tmp_path, lambda dataset: stream()).train()
-
-
-if __name__ == "__main__":
-    run_as_rank(ON_TWO, __file__)

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import torch.distributed as dist
 import transformers as hf
 from accelerate import ParallelismConfig
 
@@ -15,24 +14,23 @@ from omniloader import (
     StreamLoader,
 )
 from omniloader.integrations.transformers import BatchSamplerTrainer
-from tests.helpers import flat, python
+from tests.helpers import flat
 from tests.integrations.common import from_all_ranks
 from tests.integrations.trainers import (
     IS_RECENT,
-    PROCESS,
     ROWS,
     TEXTS,
     WHOLE_EPOCH,
     arguments,
-    assert_passed,
     assert_same_gradient,
     barrier,
     gradient_from,
     gradient_of,
     inputs_of,
+    on_processes,
     packs,
+    process,
     run_apart,
-    run_as_rank,
     tiny_model,
     weights,
 )
@@ -50,7 +48,7 @@ class InPairs(BatchSamplerTrainer):
 
 
 def sharded(folder):
-    if PROCESS == 0:
+    if process() == 0:
         tiny_model().save_pretrained(folder / "model")
     barrier()
     config = hf.distributed.DistributedConfig(tp_size=2, fsdp_size=2)
@@ -100,10 +98,11 @@ def tensor_and_data_parallelism(folder):
 
 
 def peers_count_their_targets_once(folder):
-    model = tiny_model()
-    expected = gradient_of(run_apart(model)[1], model)
-    trainer = trainer_of(folder, model, packs, InPairs, **WHOLE_EPOCH)
-    assert_same_gradient(gradient_from(trainer), expected)
+    for batches in (packs, Packs(32)):
+        model = tiny_model()
+        expected = gradient_of(run_apart(model)[1], model)
+        trainer = trainer_of(folder, model, batches, InPairs, **WHOLE_EPOCH)
+        assert_same_gradient(gradient_from(trainer), expected)
 
 
 def peers_resume_together(folder):
@@ -125,7 +124,7 @@ def sharding_that_parts_peers_is_refused(folder):
     trainer = trainer_of(
         folder, tiny_model(), lambda data: DistributedBatchSampler(packs(data)), InPairs
     )
-    with pytest.raises(ValueError, match=f"num_replicas=2 and rank={PROCESS // 2}"):
+    with pytest.raises(ValueError, match=f"num_replicas=2 and rank={process() // 2}"):
         trainer.train()
 
 
@@ -149,11 +148,11 @@ CHECKS = [
 ]
 
 
-def test_four_processes(tmp_path):
-    assert_passed(python(__file__, tmp_path, ranks=4), CHECKS, 4)
-
-
-if __name__ == "__main__":
-    dist.init_process_group("gloo")
+def on_four(check, folder):
     ParallelismConfig._validate_accelerator = lambda *_: None  # which asks for GPUs
-    run_as_rank(CHECKS, __file__)
+    check(folder)
+
+
+@pytest.mark.parametrize("check", CHECKS)
+def test_four_processes(check, tmp_path):
+    on_processes(4, on_four, check, tmp_path)

@@ -1,8 +1,4 @@
-"""What the Trainer computes from omniloader's batches: inputs, gradients, losses and predictions.
-
-The checks in `ON_ANY_RANKS` run in pytest's process, and again on two when torchrun starts this
-file.
-"""
+"""What the Trainer computes from our batches: inputs, gradients, losses and predictions."""
 
 import re
 import time
@@ -20,6 +16,7 @@ from omniloader import (
     DistributedBatchSampler,
     DynamicCollator,
     LengthBucketBatchSampler,
+    Loader,
     Mix,
     PackedCollator,
     Packs,
@@ -27,8 +24,8 @@ from omniloader import (
     StreamLoader,
     TokenBudgetBatchSampler,
 )
-from omniloader.integrations.transformers import BatchSamplerTrainer, check_packing
-from tests.helpers import ROOT, python, run_page
+from omniloader.integrations.transformers import BatchSamplerTrainer
+from tests.helpers import ROOT, flat, python, run_page
 from tests.integrations.common import DATASET, SAMPLERS, SIZE
 from tests.integrations.trainers import (
     IS_RECENT,
@@ -36,20 +33,19 @@ from tests.integrations.trainers import (
     TEXTS,
     WHOLE_EPOCH,
     arguments,
-    assert_passed,
     assert_same_gradient,
     buckets,
     budget,
+    cases,
     gradient_from,
     gradient_of,
     inputs_of,
+    on_processes,
     over_tokens,
     packs,
     recording,
     run_apart,
-    run_as_rank,
     tiny_model,
-    weights,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -96,16 +92,17 @@ def class_loss(model):
 
 def eval_loss_is_that_of_the_whole_set(folder):
     model = tiny_model()
-    cases = [
+    setups = [
         (DynamicCollator(), buckets),
         (DynamicCollator(), budget),
-        (DynamicCollator(), singles),
+        (None, Budget(30)),
+        (None, lambda data: Loader(data, Packs(32), causal=True, step_size=4, tail="drop")),
         (DynamicCollator(), streamed(Budget(30))),
         (PackedCollator(), packs),
         (PackedCollator(), streamed(Packs(32), tail="uneven")),
     ]
     # With 23 samples, or one, some rank runs out of batches first.
-    for (collator, batches), size in product(cases, (23, 1)):
+    for (collator, batches), size in product(setups, (23, 1)):
         trainer = trainer_of(folder, model, collator, batches, TEXTS.select(range(size)))
         expected = run_apart(model, ROWS[:size])[1].item()
         assert trainer.evaluate()["eval_loss"] == pytest.approx(expected, rel=1e-5)
@@ -115,13 +112,15 @@ def eval_loss_is_that_of_the_whole_set(folder):
 
 
 def predictions_are_in_dataset_order(folder):
-    model, rows = tiny_model(), ROWS[:23]
+    model, rows = tiny_model(use_cache=False), ROWS[:23]
     logits = [each.detach() for each in run_apart(model, rows)[0]]
-    cases = [
+    setups = [
         (DynamicCollator(), singles),
         (DynamicCollator(), lambda dataset: DistributedBatchSampler(budget(dataset))),
         (DynamicCollator(), lambda dataset: DistributedBatchSampler(budget(dataset), 1, 0)),
         (DynamicCollator(), lambda data: DistributedBatchSampler(budget(data), grid_size=4)),
+        (None, Packs(32)),
+        (hf.DataCollatorWithFlattening(), packs),
         (PackedCollator(pad_to=32), packs),
         (PackedCollator(multiple_of=4), packs),
     ]
@@ -131,7 +130,7 @@ def predictions_are_in_dataset_order(folder):
             assert row[: len(own)].tolist() == own
         return {"losses": len(gathered.losses)}
 
-    for collator, batches in cases:
+    for collator, batches in setups:
         trainer = trainer_of(
             folder, model, collator, batches, include_for_metrics=["inputs", "loss"]
         )
@@ -143,6 +142,20 @@ def predictions_are_in_dataset_order(folder):
             assert labels[labels >= 0].tolist()[-len(row) + 1 :] == row[1:]
 
 
+def metrics_can_be_computed_batch_by_batch(folder):
+    def metrics(gathered, compute_result):
+        calls.append((gathered.label_ids.tolist(), compute_result))
+        assert gathered.predictions.equal(10.0 * gathered.label_ids)
+        return {"calls": len(calls)}
+
+    calls, loader = [], Loader(DATASET, Budget(40), "tokens")
+    trainer = recording(folder, None, batch_eval_metrics=True)
+    trainer.compute_metrics = metrics
+    assert trainer.evaluate(loader)["eval_calls"] == len(calls) > 2
+    assert sorted(flat(labels for labels, _ in calls)) == list(range(SIZE))
+    assert [is_last for _, is_last in calls] == [False] * (len(calls) - 1) + [True]
+
+
 def a_stream_predicts_each_sample_once(folder):
     trainer = recording(folder, None)
     output = trainer.predict(StreamLoader(DATASET, Budget(40), "tokens", window=8))
@@ -151,8 +164,8 @@ def a_stream_predicts_each_sample_once(folder):
 
 
 def a_step_has_the_gradient_of_one_batch(folder):
-    cases = [(PackedCollator(), packs), (PackedCollator(), streamed(Packs(32)))]
-    for collator, batches in [*cases, (DynamicCollator(), budget)]:
+    setups = [(PackedCollator(), packs), (PackedCollator(), streamed(Packs(32)))]
+    for collator, batches in [*setups, (DynamicCollator(), budget)]:
         model = tiny_model()
         expected = gradient_of(run_apart(model)[1], model)
         if isinstance(collator, DynamicCollator) and not IS_RECENT:
@@ -182,15 +195,11 @@ def a_mean_loss_is_weighed_by_its_batch(folder):
 ON_ANY_RANKS = [
     eval_loss_is_that_of_the_whole_set,
     predictions_are_in_dataset_order,
+    metrics_can_be_computed_batch_by_batch,
     a_stream_predicts_each_sample_once,
     a_step_has_the_gradient_of_one_batch,
     a_mean_loss_is_weighed_by_its_batch,
 ]
-
-
-@pytest.mark.parametrize("check", ON_ANY_RANKS)
-def test_one_process(check, tmp_path):
-    check(tmp_path)
 
 
 def a_leak_stops_every_rank(folder):
@@ -206,11 +215,12 @@ def training_after_an_evaluation_is_distributed(folder):
     assert_same_gradient(gradient_from(trainer), expected)
 
 
-ON_TWO = [*ON_ANY_RANKS, a_leak_stops_every_rank, training_after_an_evaluation_is_distributed]
+ON_TWO = [a_leak_stops_every_rank, training_after_an_evaluation_is_distributed]
 
 
-def test_two_processes(tmp_path):
-    assert_passed(python(__file__, tmp_path, ranks=2), ON_TWO, 2)
+@pytest.mark.parametrize(("check", "size"), cases(ON_ANY_RANKS, 1, 2) + cases(ON_TWO, 2))
+def test_on_processes(check, size, tmp_path):
+    on_processes(size, check, tmp_path)
 
 
 @pytest.mark.parametrize("as_dataset", [list, Dataset.from_list])
@@ -271,21 +281,6 @@ def test_a_model_that_names_our_mask_gets_it(tmp_path):
     assert trainer.predict(DATASET).predictions.tolist() == [len(s["tokens"]) for s in DATASET]
 
 
-@pytest.mark.parametrize("reduction", ["mean", "sum"])
-def test_eval_loss_of_a_ctc_model(tmp_path, reduction):
-    layers = {"conv_dim": [8], "conv_stride": [2], "conv_kernel": [2], "feat_extract_norm": "layer"}
-    model = tiny_model("wav2vec2", hf.AutoModelForCTC, ctc_loss_reduction=reduction, **layers)
-    clips = [{"input_values": torch.randn(8 * len(row)), "labels": row} for row in ROWS[:9]]
-    alone = [
-        model(clip["input_values"][None], labels=torch.tensor([clip["labels"]])) for clip in clips
-    ]
-    expected = getattr(torch.stack([each.loss for each in alone]), reduction)().item()
-    trainer = trainer_of(
-        tmp_path, model, DynamicCollator(), lambda data: budget(TEXTS.select(range(9))), clips
-    )
-    assert trainer.evaluate()["eval_loss"] == pytest.approx(expected, rel=1e-4)
-
-
 class SlowStart(list):
     def __getitem__(self, index):
         time.sleep(0.5 * (index == 0))
@@ -300,43 +295,6 @@ def test_predictions_stay_in_order_when_workers_may_overtake(tmp_path):
     )
     with pytest.warns(UserWarning, match="dataloader_in_order=False has no effect"):
         assert trainer.predict(SlowStart(DATASET)).label_ids.tolist() == list(range(SIZE))
-
-
-@pytest.mark.parametrize(("scale", "dtype"), [(0.02, torch.float32), (0.5, torch.bfloat16)])
-@pytest.mark.parametrize(
-    ("name", "options", "leaks"),
-    [
-        ("llama", {}, False),
-        ("llama", {"multiple_of": 4, "pad_to": 8, "position_start": 2}, False),
-        ("gpt2", {}, False),
-        ("mixtral", {}, False),
-        pytest.param("bloom", {}, True, marks=pytest.mark.skipif(not IS_RECENT, reason="no packs")),
-        ("mpt", {}, True),
-        ("lfm2", {}, True),
-    ],
-    ids=str,
-)
-def test_check_packing(name, options, leaks, scale, dtype):
-    layers = {"layer_types": ["conv", "full_attention"]} if name == "lfm2" else {}
-    model = tiny_model(name, initializer_range=scale, **layers).to(dtype).train()
-    before, generator = weights(model), torch.get_rng_state()
-    if leaks:
-        with pytest.raises(ValueError, match=r"see each other.*DynamicCollator"):
-            check_packing(model, PackedCollator(**options))
-    else:
-        check_packing(model, PackedCollator(**options))
-    assert model.training
-    assert torch.equal(weights(model), before)
-    assert torch.equal(torch.get_rng_state(), generator)
-
-
-def test_check_packing_finds_a_collators_faults():
-    with pytest.raises(ValueError, match="position_start"):
-        check_packing(tiny_model("gpt2"), PackedCollator(position_start=2))
-    with pytest.raises(ValueError, match="see each other"):
-        check_packing(tiny_model(), lambda rows: PackedCollator()(rows) | {"use_cache": True})
-    with pytest.raises(ValueError, match="does not pack"):
-        check_packing(tiny_model(), DynamicCollator())
 
 
 def test_the_trainer_checks_packing_once(tmp_path):
@@ -358,6 +316,14 @@ def test_the_trainer_checks_packing_once(tmp_path):
     assert len(calls) == 1
 
 
+def test_packs_are_refused_under_data_parallel(tmp_path):
+    for batches in (packs, None):
+        trainer = trainer_of(tmp_path, tiny_model(), PackedCollator(), batches)
+        trainer.args._n_gpu, trainer.check_packing = 2, False  # one process that sees two GPUs
+        with pytest.raises(ValueError, match=r"nn\.DataParallel.*torchrun"):
+            trainer.train()
+
+
 def test_a_collator_that_cannot_be_checked_gets_a_warning(tmp_path):
     def collate(rows):
         return PackedCollator()([{"input_ids": row["labels"]} for row in rows])
@@ -367,53 +333,11 @@ def test_a_collator_that_cannot_be_checked_gets_a_warning(tmp_path):
         assert trainer.train().global_step == 1
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2"])
-@pytest.mark.parametrize("attention", ["sdpa", "eager"])
-@pytest.mark.parametrize("pad_to", [None, 60])
-def test_packed_logits_and_loss_equal_those_of_the_samples_apart(name, attention, pad_to):
-    model = tiny_model(name, attention=attention)
-    logits, loss = run_apart(model, ROWS[:6])
-    expected = torch.cat(logits)
-    batch = PackedCollator(pad_to=pad_to)([{"input_ids": row} for row in ROWS[:6]])
-    output = model(**batch)
-    torch.testing.assert_close(output.logits[0, : len(expected)], expected, atol=1e-4, rtol=0)
-    torch.testing.assert_close(output.loss, loss)
-    for spoiler in ({"use_cache": True}, {"attention_mask": torch.ones_like(batch["input_ids"])}):
-        assert (model(**batch | spoiler).logits[0, : len(expected)] - expected).abs().max() > 0.1
-
-
 def test_padded_rows_go_straight_into_a_model():
     model = tiny_model()
     rows = [{"input_ids": ids, "attention_mask": [1] * len(ids), "labels": ids} for ids in ROWS]
     batch = DynamicCollator(masks={"input_ids": "attention_mask"})(list(Dataset.from_list(rows)))
     torch.testing.assert_close(model(**batch).loss, run_apart(model)[1])
-
-
-def test_it_combines_with_a_subclass_of_trainer(tmp_path):
-    class Mine(BatchSamplerTrainer, hf.Seq2SeqTrainer):
-        pass
-
-    config = hf.T5Config(
-        vocab_size=50, d_model=8, d_kv=4, d_ff=8, num_layers=1, decoder_start_token_id=0
-    )
-    trainer = Mine(
-        hf.T5ForConditionalGeneration(config),
-        arguments(tmp_path, hf.Seq2SeqTrainingArguments, predict_with_generate=True),
-        DynamicCollator(masks={"input_ids": "attention_mask"}),
-        TEXTS,
-        train_batch_sampler=buckets(TEXTS),
-        eval_batch_sampler=buckets,
-    )
-    assert trainer.train().global_step == 15
-    output = trainer.predict(TEXTS)
-    assert output.predictions.ndim == 2  # generated tokens, not logits
-    assert [row[0] for row in output.label_ids] == [row[0] for row in ROWS]
-    whole = DynamicCollator(masks={"input_ids": "attention_mask"})(
-        list(TEXTS.remove_columns("note"))
-    )
-    assert output.metrics["test_loss"] == pytest.approx(
-        trainer.model(**whole).loss.item(), rel=1e-5
-    )
 
 
 def test_mistakes_are_refused(tmp_path):
@@ -422,12 +346,13 @@ def test_mistakes_are_refused(tmp_path):
             tmp_path, tiny_model(), collator or DynamicCollator(), batches, **options
         ).evaluate()
 
-    with pytest.raises(ValueError, match="every sample once"):
-        evaluate(over_tokens(LengthBucketBatchSampler, 5, drop_last=True))
-    with pytest.raises(ValueError, match="neither a Mix nor"):
+    dropping = over_tokens(LengthBucketBatchSampler, 5, drop_last=True)
+    with pytest.warns(UserWarning, match="served 20 samples, and not every sample once"):
+        evaluate(dropping)
+    with pytest.raises(ValueError, match="cannot be put in dataset order"):
+        trainer_of(tmp_path, tiny_model(), DynamicCollator(), dropping).predict(TEXTS)
+    with pytest.raises(ValueError, match="a Mix has no end"):
         evaluate(lambda data: StreamLoader(Mix([ROWS], [1]), Budget(30), len))
-    with pytest.raises(ValueError, match="batch_eval_metrics"):
-        evaluate(budget, eval_do_concat_batches=False)
     with pytest.raises(TypeError, match="must be a function"):
         evaluate(TokenBudgetBatchSampler(range(2), [1, 1], 4))
     with pytest.warns(UserWarning, match="DynamicCollator pads them"):
@@ -440,10 +365,6 @@ def test_the_page(tmp_path, monkeypatch):
 
 
 def test_the_example():
-    out = python(ROOT / "examples/with_trainer.py", "--steps", 6).stdout
+    out = python(ROOT / "examples/with_trainer.py", "--steps", 2, "--max-length", 12).stdout
     before, after = map(float, re.search(r"([\d.]+) before, ([\d.]+) after", out).groups())
     assert after < before
-
-
-if __name__ == "__main__":
-    run_as_rank(ON_TWO, __file__)

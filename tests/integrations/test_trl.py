@@ -1,4 +1,4 @@
-"""TRL's trainers on omniloader's batches, in pytest's process and on two under torchrun."""
+"""TRL's trainers on omniloader's batches."""
 
 import pytest
 import transformers as hf
@@ -7,6 +7,8 @@ from datasets import Dataset
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from omniloader import (
+    Budget,
+    Loader,
     NativeLength,
     PackedCollator,
     PackingBatchSampler,
@@ -17,32 +19,37 @@ from omniloader import (
     sequence_lengths,
 )
 from omniloader.integrations.transformers import BatchSamplerTrainer
-from tests.helpers import ROOT, python, run_page
 from tests.integrations.common import from_all_ranks
 from tests.integrations.trainers import (
     ONE_STEP,
-    PROCESSES,
     ROWS,
+    SEVERAL_STEPS,
     WHOLE_EPOCH,
     arguments,
-    assert_passed,
     assert_same_gradient,
     barrier,
     buckets,
     budget,
+    cases,
     gradient_from,
     inputs_of,
+    on_processes,
     over_tokens,
     packs,
-    run_as_rank,
+    processes,
     tiny_model,
     weights,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-SHARE = len(ROWS) // PROCESSES
-ONE_BATCH = ONE_STEP | {"per_device_train_batch_size": SHARE, "per_device_eval_batch_size": SHARE}
+
+IN_ORDER = SEVERAL_STEPS | {"train_sampling_strategy": "sequential"}
+
+
+def one_batch():
+    share = len(ROWS) // processes()
+    return ONE_STEP | {"per_device_train_batch_size": share, "per_device_eval_batch_size": share}
 
 
 def text(tokens):
@@ -107,16 +114,18 @@ def pair_budget(dataset):
 
 
 def sft_matches_the_plain_trainer(folder):
-    gradient = gradient_from(sft(folder, kind=trl.SFTTrainer, **ONE_BATCH))
+    gradient = gradient_from(sft(folder, kind=trl.SFTTrainer, **one_batch()))
     plain = sft(folder, kind=trl.SFTTrainer)
     loss = plain.compute_loss(plain.model, plain.data_collator(list(plain.train_dataset))).item()
-    cases = [
+    setups = [
         {"batches": budget},
         {"batches": packs},
+        {"batches": lambda dataset: Loader(dataset, Budget(30))},
+        {"batches": lambda dataset: Loader(dataset, Packs(32), causal=True)},
         {"batches": packs, "collator": PackedCollator()},
         {"batches": lambda dataset: StreamLoader(dataset, Packs(32), "input_ids", window=10)},
     ]
-    for case in cases:
+    for case in setups:
         trainer = sft(folder, **case, shuffle_dataset=True, **WHOLE_EPOCH)
         assert trainer.evaluate()["eval_loss"] == pytest.approx(loss, rel=1e-5)
         with inputs_of(trainer.model) as seen:
@@ -125,7 +134,7 @@ def sft_matches_the_plain_trainer(folder):
 
 
 def dpo_matches_the_plain_trainer(folder):
-    plain = dpo(folder, kind=trl.DPOTrainer, **ONE_BATCH)
+    plain = dpo(folder, kind=trl.DPOTrainer, **one_batch())
     loss = plain.evaluate()["eval_loss"]
     trainer = dpo(folder, pair_budget, **WHOLE_EPOCH)
     assert trainer.evaluate()["eval_loss"] == pytest.approx(loss, rel=1e-5)
@@ -133,7 +142,7 @@ def dpo_matches_the_plain_trainer(folder):
         assert_same_gradient(gradient_from(trainer), gradient_from(plain))
     assert max(batch["input_ids"].numel() for batch in seen) <= 64
     sizes = from_all_ranks(tuple(len(batch["input_ids"]) for batch in seen))
-    assert len(set(sizes)) == PROCESSES  # the ranks' batches differ in size
+    assert len(set(sizes)) == processes()  # the ranks' batches differ in size
 
 
 def sft_resumes(folder):
@@ -146,16 +155,23 @@ def sft_resumes(folder):
     assert weights(resumed.model).equal(weights(whole.model))
 
 
+def sft_takes_the_plain_trainers_steps(folder):
+    expected = gradient_from(sft(folder, kind=trl.SFTTrainer, **IN_ORDER))
+    for policy in (Budget(16), Packs(16)):
+        trainer = sft(folder, policy, **IN_ORDER)
+        with inputs_of(trainer.model) as seen:
+            assert_same_gradient(gradient_from(trainer), expected)
+        assert max(batch["input_ids"].numel() for batch in seen) <= 16
+
+
 CHECKS = [sft_matches_the_plain_trainer, dpo_matches_the_plain_trainer, sft_resumes]
 
 
-@pytest.mark.parametrize("check", CHECKS)
-def test_one_process(check, tmp_path):
-    check(tmp_path)
-
-
-def test_two_processes(tmp_path):
-    assert_passed(python(__file__, tmp_path, ranks=2), CHECKS, 2)
+@pytest.mark.parametrize(
+    ("check", "size"), cases(CHECKS, 1, 2) + cases([sft_takes_the_plain_trainers_steps], 1, 3)
+)
+def test_on_processes(check, size, tmp_path):
+    on_processes(size, check, tmp_path)
 
 
 def shapes(trainer):
@@ -219,12 +235,3 @@ def test_trainers_that_group_their_own_rows_are_refused(name):
 
     with pytest.raises(TypeError, match=f"{name} depends on which rows"):
         Grouping(tiny_model(), train_dataset=CHATS, train_batch_sampler=budget)
-
-
-def test_the_recipe(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    run_page(ROOT / "docs/recipes/fine-tune.md")
-
-
-if __name__ == "__main__":
-    run_as_rank(CHECKS, __file__)

@@ -1,11 +1,12 @@
 """Tiny models, settings and oracles for the tests of the Trainer and TRL."""
 
+import gc
+import multiprocessing
 import os
-import sys
 from contextlib import contextmanager
-from pathlib import Path
 from warnings import catch_warnings, filterwarnings, simplefilter
 
+import pytest
 import torch
 import torch.distributed as dist
 import transformers as hf
@@ -24,9 +25,14 @@ from omniloader import (
 )
 from omniloader.integrations.transformers import BatchSamplerTrainer
 from tests.helpers import flat, some_lengths
-from tests.integrations.common import DATASET, from_all_ranks, start_workers_from_a_server
+from tests.integrations.common import DATASET, from_all_ranks
+from tests.ranks import on_ranks
 
-PROCESSES, PROCESS = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
+# Ranks fork from a server, so only it pays for these imports.
+multiprocessing.set_forkserver_preload(
+    ["omniloader.integrations.transformers", "datasets", "pytest", "hypothesis", "torch._dynamo"]
+)
+gc.freeze()  # or the collection that begins each run would take longer than the run
 IS_RECENT = int(hf.__version__.split(".")[0]) > 4
 
 # Large weights make a leak between samples, or from padding, far larger than rounding errors.
@@ -47,6 +53,21 @@ TEXTS = Dataset.from_dict({"input_ids": ROWS, "labels": ROWS, "note": ["x"] * le
 # One step of this optimizer subtracts the gradient from the weights.
 ONE_STEP = {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0.0, "max_steps": 1}
 WHOLE_EPOCH = ONE_STEP | {"gradient_accumulation_steps": 50}
+SEVERAL_STEPS = {
+    "optim": "sgd",
+    "learning_rate": 0.05,
+    "num_train_epochs": 2,
+    "per_device_train_batch_size": 2,
+    "gradient_accumulation_steps": 2,
+}
+
+
+def processes():
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def process():
+    return dist.get_rank() if dist.is_initialized() else 0
 
 
 def tiny_model(name="llama", auto=hf.AutoModelForCausalLM, attention=None, **options):
@@ -62,7 +83,7 @@ def arguments(folder, kind=hf.TrainingArguments, **options):
         "logging_strategy": "no",
         "save_strategy": "no",
         "report_to": "none",
-        "ddp_backend": "gloo" if PROCESSES > 1 else None,
+        "ddp_backend": "gloo" if processes() > 1 else None,
     }
     return kind(str(folder), **quiet | options)
 
@@ -155,21 +176,27 @@ def barrier():
     from_all_ranks(None)
 
 
-def run_as_rank(checks, test_module):
-    """Run the checks that torchrun was started for, each in its own folder."""
-    start_workers_from_a_server(test_module)
+def cases(checks, *sizes):
+    """Return pytest's parameters for running each of `checks` on so many processes."""
+    return [
+        pytest.param(check, size, id=f"{check.__name__}-{size}")
+        for check in checks
+        for size in sizes
+    ]
+
+
+def on_processes(size, check, *args):
+    """Run `check(*args)` in this process, or on several as torchrun would start them."""
+    return [check(*args)] if size == 1 else on_ranks(size, _as_process, check, *args)
+
+
+def _as_process(check, *args):
+    own, size = str(process()), str(processes())
+    os.environ.update(RANK=own, LOCAL_RANK=own, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
+    os.environ.update(ACCELERATE_USE_CPU="1", OMP_NUM_THREADS="1", MASTER_ADDR="127.0.0.1")
     # On CPUs, transformers 4 loads its optimizer onto "cpu:0", a device that torch.load lacks.
     register_package(0, lambda _: None, lambda data, device: data if device == "cpu:0" else None)
-    for check in checks:
-        with catch_warnings():
-            simplefilter("ignore")
-            filterwarnings("error", "could not check")
-            check(Path(sys.argv[1]) / check.__name__)
-        print(f"passed {check.__name__}\n", end="", flush=True)
-    barrier()
-    dist.destroy_process_group()
-
-
-def assert_passed(done, checks, processes):
-    for check in checks:
-        assert done.stdout.count(f"passed {check.__name__}\n") == processes
+    with catch_warnings():
+        simplefilter("ignore")
+        filterwarnings("error", "could not check")
+        return check(*args)

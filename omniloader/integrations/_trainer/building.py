@@ -1,134 +1,216 @@
-"""From a dataset, a sampler and a collator to the loader that the Trainer gets."""
+"""From a dataset, a collator and a way of batching to the loader that the Trainer gets."""
 
 import warnings
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypeAlias
 
-from transformers import DataCollatorForLanguageModeling as LanguageCollator
-from transformers import DataCollatorForSeq2Seq, DataCollatorWithPadding
+from torch.utils.data import DataLoader
 
-from omniloader._core.limits import Limits
-from omniloader._core.policies import limits_of
-from omniloader.collate import DynamicCollator
-from omniloader.integrations._trainer import trl
-from omniloader.integrations._trainer.inputs import OurCollator, model_inputs, with_columns
-from omniloader.integrations._trainer.loaders import Loader
-from omniloader.integrations._trainer.packing import is_causal, packing_fault, packs_tokens
-from omniloader.integrations._trainer.ranks import parallel_size, ranks_of
+from omniloader._core.policies import Buckets, Policy, limits_of
+from omniloader._run.loop import FeedLoader
+from omniloader.attention import is_causal
+from omniloader.collate.default import DefaultCollator, default_collator
+from omniloader.integrations._ranked import on_ranks
+from omniloader.integrations._trainer import sentences, trl
+from omniloader.integrations._trainer.inputs import OurCollator, model_inputs, pad_id_of
+from omniloader.integrations._trainer.loaders import TrainerLoader, has_steps
+from omniloader.integrations._trainer.ranks import ranks_of
 from omniloader.integrations._trainer.swapping import swapped
-from omniloader.sampling.planned import PlannedBatchSampler
-from omniloader.streaming import StreamLoader
+from omniloader.loading import Loader
+from omniloader.loading._measuring import is_indexed
+from omniloader.sampling import DistributedBatchSampler, PlannedBatchSampler
 
-_PADDING = (DynamicCollator, LanguageCollator, DataCollatorForSeq2Seq, DataCollatorWithPadding)
+Batches: TypeAlias = Policy | PlannedBatchSampler | FeedLoader
+
+_WORKER_OPTIONS = ("persistent_workers", "prefetch_factor", "multiprocessing_context")
+# Each rank reads its own batches to their end, and nothing is kept for another pass.
+_ASIDE = {
+    "tail": "uneven",
+    "step_size": None,
+    "step_tokens": None,
+    "grid_size": None,
+    "same_group": False,
+    "persistent_workers": False,
+}
 
 
-class Builder:
-    """Builds one Trainer's loaders, and remembers whether its model was checked with packs."""
+def our_loader(trainer: Any, dataset: Any, batches: Any, training: bool) -> TrainerLoader:
+    """Return the loader of `dataset`.
 
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
-        self._packing: list[Any] = []  # the collators that pack
-        self._checked = 0  # how many of them have passed
-
-    def loader(self, own: Callable[[Any], Any], dataset: Any, batches: Any) -> Any:
-        """Return the loader of `dataset`.
-
-        Args:
-            own: Makes the Trainer's own loader for a dataset. Ours takes its settings.
-            dataset: A dataset or a `StreamLoader`.
-            batches: A batch sampler, a function that makes one or a `StreamLoader`, or `None`.
-        """
-        trainer, args = self._trainer, self._trainer.args
-        if dataset is None:
-            return own(None)  # which raises the Trainer's error
-        batches = _batches_of(dataset, batches)
-        if batches is None:
-            self._note_packs(trainer.data_collator, is_packed=False)
-            return self._own_loader(own, dataset, trainer.data_collator)
-        trl.check_trainer(type(trainer))
-        if not getattr(args, "dataloader_in_order", True):
-            warnings.warn(
-                "dataloader_in_order=False has no effect: omniloader needs its batches in order, "
-                "to resume and to sort predictions",
-                stacklevel=2,
-            )
-        if isinstance(batches, StreamLoader):
-            given = batches.arguments["collate_fn"]
-            collate = collator = self._collator(given, limits_of(batches.arguments["policy"]))
-            if isinstance(collator, OurCollator):
-                collate = model_inputs(collator, trainer)
-            elif given is None:
-                collate = trainer._get_collator_with_removed_columns(collator)
-            loader = Loader.of_stream(batches, collate, ranks_of(trainer), args)
-        else:
-            trl.check_lengths(trainer, dataset, batches.runner.planner)
-            collator = self._collator(None, batches.runner.planner.limits)
-            template = self._own_loader(own, dataset, collator)
-            loader = Loader.of_sampler(batches, template, ranks_of(trainer), args)
-        loader.multiple_of = getattr(collator, "multiple_of", 1)
-        return loader
-
-    def check_packing_once(self) -> None:
-        """Check any new packing collator against the model, which must be ready to run."""
-        for collator in self._packing[self._checked :]:
-            try:
-                fault = packing_fault(self._trainer.model, collator)
-            except Exception as error:  # the model or collator may need more than tokens
-                fault = None
-                warnings.warn(
-                    f"could not check that packed samples stay apart ({error!r}); check it "
-                    "yourself, and pass check_packing=False",
-                    stacklevel=2,
-                )
-            if fault:
-                raise ValueError(f"{fault}. To go on regardless, pass check_packing=False")
-            self._checked += 1
-
-    def _collator(self, given: Any, limits: Limits) -> Any:
-        collator = given or trl.fitted_collator(self._trainer.data_collator, limits)
-        pads = isinstance(collator, _PADDING)
-        if limits.pricing.packed and pads:
-            warnings.warn(
-                f"the batches are packs, but {type(collator).__name__} pads them, which can exceed "
-                "max_tokens; use PackedCollator, or batch by a token budget",
-                stacklevel=2,
-            )
-        self._note_packs(collator, is_packed=limits.pricing.packed and not pads)
-        return collator
-
-    def _own_loader(self, own: Callable[[Any], Any], dataset: Any, collator: Any) -> Any:
-        trainer, args = self._trainer, self._trainer.args
-        if not isinstance(collator, OurCollator):
-            with swapped(trainer, data_collator=collator):
-                return own(dataset)
-        collate = model_inputs(collator, trainer)
-        with swapped(trainer, data_collator=collate), swapped(args, remove_unused_columns=False):
-            return own(with_columns(dataset, collate.columns))
-
-    def _note_packs(self, collator: Any, is_packed: bool) -> None:
-        trainer = self._trainer
-        if not (trainer.check_packing and (is_packed or packs_tokens(collator))):
-            return
-        if parallel_size(trainer, "cp") > 1:
+    Args:
+        trainer: Gives the ranks, and the collator and workers where `batches` has none.
+        dataset: A dataset or a loader.
+        batches: `Batches`, or a function that makes them of `dataset`. A loader needs none.
+        training: Whether the loader is for training, or else for evaluation.
+    """
+    trl.check_trainer(type(trainer))
+    if not getattr(trainer.args, "dataloader_in_order", True):
+        warnings.warn(
+            "dataloader_in_order=False has no effect: omniloader needs its batches in order",
+            stacklevel=2,
+        )
+    if isinstance(batches, sentences.Hooked):
+        return _of_sampler(trainer, dataset, batches.sampler, training)
+    batches = sentences.with_its_rule(trainer, _batches_of(dataset, batches))
+    if isinstance(batches, PlannedBatchSampler):
+        return _of_sampler(trainer, dataset, batches, training)
+    if isinstance(batches, Policy):
+        collator = _collator(trainer, batches, _default(trainer, batches))
+        dataset, collate = _for_the_model(trainer, dataset, collator)
+        options = _worker_options(trainer.args) | _order(trainer, dataset, training)
+        loader = Loader(dataset, batches, collate_fn=collate, **options).replace()
+    else:
+        collator, loader = _fitted(trainer, batches)
+        if training and has_steps(loader) and trainer.args.gradient_accumulation_steps > 1:
             raise ValueError(
-                "the Trainer's context parallelism drops the boundaries between packed samples, "
-                "so they would see each other; use TokenBudgetBatchSampler with DynamicCollator"
+                "the loader's step_size or step_tokens sets the size of an optimizer step, so "
+                "leave gradient_accumulation_steps at 1"
             )
-        if is_causal(trainer.model) and collator not in self._packing:
-            self._packing.append(collator)
+    given, ranks = loader.arguments, ranks_of(trainer)
+
+    def aside() -> FeedLoader:  # replace() would take over a loaded state
+        changes = {name: _ASIDE[name] for name in _ASIDE.keys() & given}
+        return on_ranks(type(loader)(**given | changes), ranks)
+
+    first = on_ranks(loader, ranks) if training else aside()
+    served = TrainerLoader(first, aside, dataset, trainer.args)
+    trainer._checks.add(collator, served, _policy_of(loader))
+    return served
 
 
-def _batches_of(dataset: Any, batches: Any) -> PlannedBatchSampler | StreamLoader | None:
-    if isinstance(dataset, StreamLoader):
+def own_loader(trainer: Any, own: Callable[[Any], Any], dataset: Any) -> Any:
+    """Return the Trainer's `own` loader of `dataset`, with our collators fitted to the model."""
+    trainer._checks.add(trainer.data_collator)
+    if dataset is None or not isinstance(trainer.data_collator, OurCollator):
+        return own(dataset)
+    dataset, collate = _for_the_model(trainer, dataset, trainer.data_collator)
+    keeping_columns = swapped(trainer.args, remove_unused_columns=False)
+    with swapped(trainer, data_collator=collate), keeping_columns:
+        return own(dataset)
+
+
+def _batches_of(dataset: Any, batches: Any) -> Batches:
+    if isinstance(dataset, FeedLoader):
         if batches is not None:
-            raise ValueError("a StreamLoader makes its own batches; leave train_batch_sampler out")
+            name = type(dataset).__name__
+            raise ValueError(f"a {name} makes its own batches; leave train_batch_sampler out")
         return dataset
-    if batches is None:
-        return None
     batches = batches(dataset) if callable(batches) else batches
-    if not isinstance(batches, PlannedBatchSampler | StreamLoader):
+    if not isinstance(batches, Batches):
         raise TypeError(
-            "the batch sampler must be one of omniloader's, such as TokenBudgetBatchSampler, or a "
-            f"StreamLoader; got {batches!r}"
+            "the batch sampler must be one of omniloader's, a policy such as Budget(4096), or a "
+            f"Loader; got {batches!r}"
         )
     return batches
+
+
+def _of_sampler(trainer: Any, dataset: Any, sampler: Any, training: bool) -> TrainerLoader:
+    if not hasattr(dataset, "__len__"):
+        raise TypeError(
+            "a batch sampler needs a dataset that can be indexed; for an iterable one, give a "
+            "policy such as Budget(4096), or a Loader"
+        )
+    planner, ranks = sampler.runner.planner, ranks_of(trainer)
+    trl.check_lengths(trainer, dataset, planner)
+    if len(sampler.lengths) != len(dataset):
+        raise ValueError(
+            f"the batch sampler has {len(sampler.lengths)} lengths, "
+            f"but the dataset has {len(dataset)} samples"
+        )
+    collator = _collator(trainer, planner.policy)
+    dataset, collate = _for_the_model(trainer, dataset, collator)
+
+    def over(batches: Any, **changes: Any) -> FeedLoader:
+        options = _worker_options(trainer.args) | changes
+        loader = DataLoader(dataset, batch_sampler=batches, collate_fn=collate, **options)
+        served = on_ranks(loader, ranks, trainer._replan)
+        served.set_epoch(0)
+        return served
+
+    def aside() -> FeedLoader:
+        if isinstance(sampler, DistributedBatchSampler):
+            return over(sampler, persistent_workers=False)
+        uneven = DistributedBatchSampler(sampler, ranks.num_replicas, ranks.rank, tail="uneven")
+        return over(uneven, persistent_workers=False)
+
+    first = over(sampler) if training else aside()
+    served = TrainerLoader(first, aside, dataset, trainer.args, sampler)
+    trainer._checks.add(collator, served, planner.policy)
+    return served
+
+
+def _fitted(trainer: Any, loader: FeedLoader) -> tuple[Any, FeedLoader]:
+    """Return a loader's collator, and a copy of it that takes what it lacks from the Trainer."""
+    given, own, policy = loader.arguments, loader.collate_fn, _policy_of(loader)
+    changes: dict[str, Any] = {
+        name: None for name in ("pad_id", "causal") if given.get(name) is not None
+    }
+    if isinstance(own, DefaultCollator) and own.pad_id is None:
+        own = replace(own, pad_id=_default(trainer, policy).pad_id)
+    is_chosen = bool(changes) or given["collate_fn"] is not None
+    collator = collate = own if is_chosen else _collator(trainer, policy, own)
+    if isinstance(collator, OurCollator) or not is_chosen:
+        collate = _for_the_model(trainer, None, collator)[1]
+    options = _worker_options(trainer.args)
+    for name in ["pin_memory"] if given["num_workers"] else options:
+        if name == "num_workers" or name not in given:
+            changes[name] = options[name]
+    return collator, loader.replace(collate_fn=collate, **changes)
+
+
+def _default(trainer: Any, policy: Policy) -> DefaultCollator:
+    """Return the default collator, with the `pad_id` and `causal` that the model needs."""
+    if getattr(trainer.model, "main_input_name", None) != "input_ids":
+        return default_collator(policy, None, False)
+    return default_collator(policy, pad_id_of(trainer), is_causal(trainer.model))
+
+
+def _collator(trainer: Any, policy: Policy, default: Any = None) -> Any:
+    """Return the Trainer's collator. If the user has chosen none, a `default` comes first."""
+    if default and trainer.data_collator is trainer._fallback_collator:
+        return default
+    return trl.fitted_collator(trainer.data_collator, limits_of(policy))
+
+
+def _policy_of(loader: FeedLoader) -> Policy:
+    return loader.arguments["policy"] or Buckets(loader.arguments["batch_size"])
+
+
+def _for_the_model(trainer: Any, dataset: Any, collator: Any) -> tuple[Any, Any]:
+    """Return the dataset and a collator that leave out the columns that the model does not read."""
+    has_columns = hasattr(dataset, "select_columns") and hasattr(dataset, "__len__")
+    if sentences.is_its_trainer(trainer):  # its collator reads every column
+        return dataset, collator
+    if not isinstance(collator, OurCollator):
+        if has_columns:
+            return trainer._remove_unused_columns(dataset), collator
+        return dataset, trainer._get_collator_with_removed_columns(collator)
+    collate = model_inputs(collator, trainer)
+    if has_columns and collate.columns:  # so that the others are not decoded
+        kept = [name for name in dataset.column_names if name in collate.columns]
+        dataset = dataset.select_columns(kept) if kept else dataset
+    return dataset, collate
+
+
+def _worker_options(args: Any) -> dict[str, Any]:
+    options = {"pin_memory": args.dataloader_pin_memory and args.n_gpu > 0}
+    if args.dataloader_num_workers:
+        for name in ("num_workers", *_WORKER_OPTIONS):
+            options[name] = getattr(args, f"dataloader_{name}", None)
+    return options
+
+
+def _order(trainer: Any, dataset: Any, training: bool) -> dict[str, Any]:
+    """Return the arguments that give a `Loader` steps like those of the plain Trainer."""
+    args = trainer.args
+    if not training:
+        return {"shuffle": False}
+    options = {
+        "shuffle": getattr(args, "train_sampling_strategy", None) != "sequential",
+        "seed": args.seed if args.data_seed is None else args.data_seed,
+        "tail": "drop" if args.dataloader_drop_last else "split",
+    }
+    if is_indexed(dataset):
+        options["step_size"] = trainer.get_total_train_batch_size(args)
+    return options

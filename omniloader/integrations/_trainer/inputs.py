@@ -1,17 +1,20 @@
 """Making the batches of omniloader's collators into what a transformers model reads."""
 
+import copy
 import inspect
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
+from transformers import PretrainedConfig
 
 from omniloader._tensors import IGNORE_INDEX, LABEL_KEYS, is_label
-from omniloader.collate import DynamicCollator, PackedCollator
+from omniloader.collate import DynamicCollator, PackedCollator, Pad
+from omniloader.collate.default import DefaultCollator
 from omniloader.integrations._trainer import trl
 
-OurCollator = DynamicCollator | PackedCollator
+OurCollator = DynamicCollator | PackedCollator | DefaultCollator
 
 _LOSS_MASKS = ("labels_mask", *PackedCollator().loss_masks)
 
@@ -25,6 +28,7 @@ class ModelInputs:
         label_keys: The other names under which a sample may hold its `labels`.
         keeps_label_keys: Whether the batch has those names too, for somebody's own loss.
         loss_masks: The masks that hide labels, where the collator does not apply them itself.
+        pad_id: The token that pads `input_ids`, unless the collator names another.
         attention_masks: The name that the model reads, for the mask of each of its inputs.
         unread: The masks that nothing reads afterwards. Some models refuse unknown keys.
     """
@@ -34,16 +38,18 @@ class ModelInputs:
     label_keys: Collection[str]
     keeps_label_keys: bool
     loss_masks: Collection[Any]
+    pad_id: int
     attention_masks: Mapping[str, str]
     unread: Collection[Any]
 
     def __call__(self, samples: Sequence[Any]) -> Any:
-        batch = self.collator([self._renamed(sample) for sample in samples])
+        samples = [self._renamed(sample) for sample in samples]
+        batch = self._padding(samples[0])(samples)
         if not isinstance(batch, dict):
             return batch
         if isinstance(self.collator, DynamicCollator):
             self._hide_labels(batch)
-            self._name_attention_masks(batch)
+        self._name_attention_masks(batch)
         return {key: value for key, value in batch.items() if key not in self.unread}
 
     def _renamed(self, sample: Any) -> Any:
@@ -53,6 +59,19 @@ class ModelInputs:
         for key in () if "labels" in kept else kept.keys() & self.label_keys:
             kept["labels"] = kept[key] if self.keeps_label_keys else kept.pop(key)
         return kept
+
+    def _padding(self, sample: Any) -> OurCollator:
+        """Return the collator with the model's pad id, by which a classifier finds a row's end."""
+        collator, key = self.collator, "input_ids"
+        if not (self.pad_id and isinstance(collator, DynamicCollator)):
+            return collator
+        is_padded = (
+            isinstance(sample, Mapping) and key in sample and key in (collator.keys or [key])
+        )
+        if is_padded and isinstance(collator.rules.get(key, Pad()), Pad):
+            collator = copy.copy(collator)
+            collator.pad_values = {key: self.pad_id} | collator.pad_values
+        return collator
 
     def _hide_labels(self, batch: dict[Any, Any]) -> None:
         for key in batch.keys() & LABEL_KEYS:
@@ -75,19 +94,22 @@ def model_inputs(collator: OurCollator, trainer: Any) -> ModelInputs:
     columns = trainer._signature_columns  # those that the Trainer would keep
     has_own_loss = not type(trainer).compute_loss.__module__.startswith(("transformers.", "trl."))
     named = inspect.signature(base_of(model).forward).parameters
-    takes_class = "labels" in named and isinstance(collator, DynamicCollator)
+    takes_class = "labels" in named and not isinstance(collator, PackedCollator)
     loss_masks = {"labels_mask", *getattr(collator, "loss_masks", _LOSS_MASKS)}
     padding_masks = {f"{key}_mask" for key in columns}
     masks = padding_masks | (loss_masks if trl.reads_loss_masks(trainer) else set())
     inputs = {
-        getattr(model, "main_input_name", "input_ids"): "attention_mask",
-        "decoder_input_ids": "decoder_attention_mask",
+        "attention_mask": getattr(model, "main_input_name", "input_ids"),
+        "decoder_attention_mask": "decoder_input_ids",
+        "pixel_mask": "pixel_values",
     }
+    if not _wants_audio_mask(trainer):
+        del inputs["attention_mask"]
 
     # Somebody's own loss or model may read any mask that it would get under the plain Trainer.
     unread = masks - {*columns}
     if has_own_loss or "attention_mask" not in named:
-        made = getattr(collator, "masks", False)
+        made = getattr(collator, "masks", isinstance(collator, DefaultCollator))
         unread -= padding_masks if made is True else {*(made or {}).values()}
         unread = unread if remove_others else set()
     return ModelInputs(
@@ -96,26 +118,44 @@ def model_inputs(collator: OurCollator, trainer: Any) -> ModelInputs:
         label_keys={"label", "label_ids"} - {*named, *trainer.label_names} if takes_class else (),
         keeps_label_keys=has_own_loss,
         loss_masks=loss_masks - {*named},
+        pad_id=pad_id_of(trainer),
         attention_masks={
             key: name
-            for key, name in inputs.items()
+            for name, key in inputs.items()
             if name in named and f"{key}_mask" not in named
         },
         unread=unread,
     )
 
 
-def with_columns(dataset: Any, columns: Collection[Any] | None) -> Any:
-    """Leave only `columns` in a Hugging Face dataset, so that it does not decode the others."""
-    if columns is None or not (hasattr(dataset, "select_columns") and hasattr(dataset, "__len__")):
-        return dataset
-    kept = [name for name in dataset.column_names if name in columns]
-    return dataset.select_columns(kept) if kept else dataset
+def pad_id_of(trainer: Any) -> int:
+    """Return the pad id of the model, or else of its tokenizer. Without one, any token will do."""
+    config = getattr(trainer.model, "config", None)
+    config = config.get_text_config() if isinstance(config, PretrainedConfig) else None
+    tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
+    ids = (getattr(each, "pad_token_id", None) for each in (config, tokenizer))
+    return next((each for each in ids if each is not None and each >= 0), 0)
+
+
+def decoder_inputs(model: Any, labels: Tensor) -> Tensor:
+    """Return the `decoder_input_ids` that an encoder-decoder would make of `labels`."""
+    if hasattr(model, "prepare_decoder_input_ids_from_labels"):
+        return model.prepare_decoder_input_ids_from_labels(labels=labels)
+    shifted = labels.roll(1, 1)
+    shifted[:, 0] = model.config.decoder_start_token_id
+    return shifted.masked_fill(shifted == IGNORE_INDEX, model.config.pad_token_id)
 
 
 def base_of(model: Any) -> Any:
     """Return the model inside a PEFT adapter."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def _wants_audio_mask(trainer: Any) -> bool:
+    """Say no for the speech models that were trained on zeros as padding, with no mask."""
+    extractor = getattr(trainer.processing_class, "feature_extractor", trainer.processing_class)
+    norm = getattr(getattr(trainer.model, "config", None), "feat_extract_norm", None)
+    return norm is None or getattr(extractor, "return_attention_mask", norm != "group")
 
 
 def _masked(key: str, labels: Tensor, name: str, mask: Any) -> Tensor:

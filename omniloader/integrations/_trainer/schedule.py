@@ -14,8 +14,7 @@ from typing import Any
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from typing_extensions import override
 
-from omniloader.integrations._feeds import SamplerFeed
-from omniloader.integrations._trainer.loaders import Loader
+from omniloader.integrations._trainer.loaders import TrainerLoader
 
 # Counting an epoch plans it, and some runs ask for very many epochs and stop early.
 _COUNTED_EPOCHS = 100
@@ -27,13 +26,12 @@ class Schedule(TrainerCallback):
     Attributes:
         max_steps: The number of optimizer steps in the whole run, with those before a resume.
         passes: The most passes over the loader that are left.
-        served: The number of batches that the Trainer has taken from this pass.
+        served: The number of items that the Trainer has taken from this pass.
         trained: The number of those that an optimizer step has used.
     """
 
-    def __init__(self, loader: Loader, steps_done: int) -> None:
+    def __init__(self, loader: TrainerLoader, steps_done: int) -> None:
         self._loader, args = loader, loader.args
-        self._is_sized = isinstance(loader.feed, SamplerFeed)
         self._ignores_data_skip = args.ignore_data_skip
         self._start = self._length = self.served = self.trained = 0
         self._counts: list[int] = []  # the steps in each of the first passes
@@ -53,12 +51,11 @@ class Schedule(TrainerCallback):
         loader.set_epoch(0)
 
     def _measure(self) -> None:
-        self._length, self._start = len(self._loader), self._loader.feed.position
+        self._length, self._start = self._loader.items, self._loader.loader.start.position
 
     def _steps_left(self) -> int:
         """Count the steps left in the loader's epoch. A fractional last epoch ends early."""
-        args = self._loader.args
-        accumulation = args.gradient_accumulation_steps
+        args, accumulation = self._loader.args, self._loader.items_per_step
         left = ceil((self._length - self._start) / accumulation)
         unused = max(self._loader.epoch + 1 - args.num_train_epochs, 0)
         return max(left - int(unused * ceil(self._length / accumulation) + 1e-9), 0)
@@ -70,7 +67,7 @@ class Schedule(TrainerCallback):
         args.ignore_data_skip = self._ignores_data_skip
         if args.max_steps <= 0:
             state.num_train_epochs = ceil(args.num_train_epochs)
-        elif self._is_sized:
+        elif self._loader.is_indexed:
             steps = ceil(len(self._loader) / args.gradient_accumulation_steps)
             state.num_train_epochs = ceil(self.max_steps / max(steps, 1))
 
@@ -78,8 +75,8 @@ class Schedule(TrainerCallback):
         """Start the Trainer's epoch `number`, and move the run's end if it was miscounted."""
         loader = self._loader
         loader.set_epoch(number)
-        loader.is_due, self.served, self.trained = True, 0, 0
-        if not self._is_sized:
+        self.served = self.trained = 0
+        if not self._loader.is_indexed:
             return
         self._measure()
         if loader.args.max_steps > 0:
@@ -101,7 +98,7 @@ class Schedule(TrainerCallback):
     ) -> None:
         self.trained = self.served
         state.epoch = float(self._loader.epoch)  # a stream cannot tell how much of it is left
-        if self._is_sized:
+        if self._loader.is_indexed:
             state.epoch += (self._start + self.trained) / self._length
 
     def end_pass(self, state: TrainerState, control: TrainerControl) -> None:

@@ -1,7 +1,8 @@
 """Changing the Trainer's settings and methods for a short time."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 
@@ -21,3 +22,10 @@ def swapped(owner: Any, **values: Any) -> Iterator[None]:
         for name in values:
             del own[name]
         own.update(before)
+
+
+def wrapped(owner: Any, **wrappers: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Call each wrapper in place of the method of that name, and give it that method."""
+    return swapped(
+        owner, **{name: partial(wrappers[name], getattr(owner, name)) for name in wrappers}
+    )
