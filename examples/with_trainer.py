@@ -1,4 +1,4 @@
-"""Fine-tune a pretrained language model on packed samples, with the transformers Trainer.
+"""Fine-tune a pretrained language model with the transformers Trainer, and almost no padding.
 
 It downloads the model by name, and trains on the docstrings of Python's `os` module.
 
@@ -14,26 +14,20 @@ import tempfile
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainingArguments
 
-from omniloader import PackedCollator, PackingBatchSampler, ShuffledSampler, sequence_lengths
+from omniloader import Budget
 from omniloader.integrations.transformers import BatchSamplerTrainer
-
-CAPACITY = 128
-
-
-def packs(dataset):
-    lengths = sequence_lengths(dataset, "input_ids")
-    return PackingBatchSampler(ShuffledSampler(len(dataset)), lengths, CAPACITY)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--max-length", type=int, default=128)
     args = parser.parse_args()
 
     texts = {inspect.getdoc(member) for _, member in inspect.getmembers(os, inspect.isroutine)}
     tokenizer = AutoTokenizer.from_pretrained(args.model)
-    tokens = tokenizer(sorted(filter(None, texts)), truncation=True, max_length=CAPACITY)
+    tokens = tokenizer(sorted(filter(None, texts)), truncation=True, max_length=args.max_length)
     data = Dataset.from_dict({"input_ids": tokens["input_ids"]}).train_test_split(0.1, seed=0)
 
     with tempfile.TemporaryDirectory() as folder:
@@ -41,16 +35,15 @@ def main():
             model=AutoModelForCausalLM.from_pretrained(args.model),
             args=TrainingArguments(
                 folder,
+                per_device_train_batch_size=8,  # the samples in a step, for each process
                 max_steps=args.steps,
                 save_strategy="no",
                 report_to="none",
-                dataloader_pin_memory=False,
             ),
-            data_collator=PackedCollator(),
             train_dataset=data["train"],
             eval_dataset=data["test"],
-            train_batch_sampler=packs,
-            eval_batch_sampler=packs,
+            train_batch_sampler=Budget(256),  # the most tokens that the model gets at once
+            eval_batch_sampler=Budget(256),
         )
         before = trainer.evaluate()["eval_loss"]
         trainer.train()
