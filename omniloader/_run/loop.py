@@ -10,6 +10,7 @@ from typing import Any, TypeAlias, TypeVar
 from typing_extensions import Self
 
 from omniloader._checks import whole_number, whole_number_or_none
+from omniloader._run import bare
 from omniloader._run.feed import Feed, Place
 from omniloader._run.ranks import World, check_alone, group_size
 from omniloader._run.workers import Loaded, Pipeline, Workers
@@ -133,6 +134,8 @@ class FeedLoader:
         """Return the feed, unless a launcher has started ranks that it does not know of."""
         if self._arguments.get("num_replicas") is None and not group_size():
             check_alone(type(self).__name__)
+        if self._arguments.get("num_replicas") is None and self._arguments.get("group") is None:
+            bare.check_accelerate(type(self).__name__)
         return self.feed
 
     @property
@@ -194,6 +197,11 @@ class FeedLoader:
         feed, loop = self.feed, self.loop
         return loop.place if loop else self._first(feed)
 
+    @property
+    def reached(self) -> Place:
+        """The same, but after all of the latest step, which the loop may not have gone through."""
+        return loop.place_after(loop.received) if (loop := self.loop) else self.place
+
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next loop. A `Mix` stays in its one epoch."""
         self._asked = whole_number("epoch", epoch, 0)
@@ -215,6 +223,7 @@ class FeedLoader:
         return counts
 
     def __iter__(self) -> Iterator[Any]:
+        bare.check_lightning(self)
         return (loaded.batch for loaded in self._batches())
 
     def with_indices(self) -> Iterator[tuple[list[Any], Any]]:
@@ -275,6 +284,7 @@ class FeedLoader:
 
     def serve(self, present: Present[T], whole_steps: bool) -> Generator[T, None, None]:
         """Run one loop, and yield what `present` makes of each batch or step."""
+        bare.check_lightning(self)
         feed = self.checked_feed()
         loop = Loop(feed, self._start(feed), self._events)
         work = self._workers.work(feed.fetch, feed.seed)

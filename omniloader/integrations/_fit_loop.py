@@ -2,14 +2,36 @@
 
 Lightning reads a loader's length once, perhaps before it has restored a checkpoint, and works
 out from its own counters where a resumed run goes on. No public hook corrects either, so this
-module does, at the start of each epoch. The tests run it on the oldest and newest Lightning.
+module does, at the start of each epoch. Nor does Lightning tell a loader why it is asked, so that
+is read from the call stack. The tests run all of it on the oldest and newest Lightning.
 """
 
 import math
 from collections.abc import Sized
 from typing import Any
 
-from omniloader.integrations._feeds import State
+from omniloader._run.guards import _frame as frame
+from omniloader.integrations._ranked import Entry
+
+
+def setting_up() -> Any:
+    """Return the fit loop that is setting up its loaders, if it is the caller."""
+    return frame(".loops.fit_loop", "setup_data").get("self")
+
+
+def estimates_steps() -> bool:
+    """Say whether a length is read for `estimated_stepping_batches`, and so for every epoch."""
+    return bool(frame(".trainer.trainer", "estimated_stepping_batches"))
+
+
+def calling_fetcher() -> object:
+    """Return what asks for an iterator. It tells training from validation, or from a look."""
+    return frame(".loops.fetchers", "__iter__", "__next__").get("self")
+
+
+def deepspeed_asks(loader: object) -> bool:
+    """Say whether DeepSpeed wants `loader.batch_sampler.batch_size`, to report throughput by."""
+    return frame(".deepspeed", "_auto_select_batch_size").get("train_dataloader") is loader
 
 
 class FitLoop:
@@ -56,17 +78,23 @@ class FitLoop:
     def is_resuming(self) -> bool:
         return self._loop.is_resuming
 
-    def take_states(self) -> list[tuple[Any, State]]:
-        """Return the checkpoint's states that are still to be loaded, each with its loader.
+    @property
+    def states(self) -> list[tuple[Any, Entry]]:
+        """The checkpoint's states that are still to be loaded, each with its loader.
 
         Lightning never loads them after `estimated_stepping_batches`, or at an epoch's end.
         """
         states = self._loop._combined_loader_states_to_load
-        self._loop._combined_loader_states_to_load = []
         stateful = [each for each in self.loaders if hasattr(each, "load_state_dict")]
         return list(zip(stateful, states, strict=True)) if len(states) == len(stateful) else []
 
-    def open_epoch(self, state: State | None) -> int | None:
+    def state_of(self, loader: object) -> Entry | None:
+        return next((state for each, state in self.states if each is loader), None)
+
+    def forget_states(self) -> None:
+        self._loop._combined_loader_states_to_load = []
+
+    def open_epoch(self, state: Entry | None) -> int | None:
         """Return the epoch that a checkpoint left unfinished, if any. `state` is a loader's."""
         if self._epochs.current.started > self.epoch:
             return self.epoch
@@ -97,6 +125,11 @@ class FitLoop:
     def move_to(self, position: int) -> None:
         """Count `position` batches of this epoch as trained on."""
         self._batches.current.increment_by(position - self.position)
+
+    def expect_more(self) -> None:
+        """Take back that the last batch has come. It may have been fetched, but not trained on."""
+        if self.position < self._loop.max_batches:
+            self._batches.is_last_batch = False
 
     def recount(self) -> None:
         """Take the loaders' lengths for this epoch, and see that they get new iterators."""

@@ -79,5 +79,5 @@ def state_in(entry: Entry) -> Any:
     return states if len(states) > 1 else states[0]
 
 
-def load_entry(loader: FeedLoader, entry: Entry) -> None:
-    loader.load_state_dict(state_in(entry))
+def load_entry(loader: FeedLoader, entry: Entry, data_changed: bool = False) -> None:
+    loader.load_state_dict(state_in(entry), data_changed=data_changed)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from omniloader._run.bare import model_peers
 from omniloader._run.ranks import World, gather_from_ranks
 
 
@@ -18,10 +19,7 @@ class Ranks(NamedTuple):
     @classmethod
     def of_accelerator(cls, accelerator: Any) -> "Ranks":
         """Return the ranks that `accelerator.prepare` would shard a loader among."""
-        config, deepspeed = accelerator.parallelism_config, accelerator.state.deepspeed_plugin
-        peers = config.tp_size * config.cp_size if config else 1
-        if deepspeed:
-            peers = deepspeed.get_value("tensor_parallel.autotp_size") or peers
+        peers = model_peers(accelerator.state)
         return cls(accelerator.num_processes // peers, accelerator.process_index // peers, peers)
 
     @classmethod

@@ -1,75 +1,89 @@
-"""omniloader's batch samplers and streams under an `Accelerator`, through its public interface."""
+"""omniloader under an `Accelerator`."""
 
 from collections.abc import Iterator
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
-import torch
 from accelerate import Accelerator
-from accelerate.data_loader import prepare_data_loader
-from torch.utils.data import DataLoader, IterableDataset
+from accelerate.data_loader import DataLoaderStateMixin
+from accelerate.utils import send_to_device
 from typing_extensions import override
 
-from omniloader.integrations._feeds import Feed, feed_of
-from omniloader.integrations._loader import check_loader
-from omniloader.integrations._looping import LoopLoader
+from omniloader.integrations._ranked import on_ranks
 from omniloader.integrations._ranks import Ranks
-from omniloader.streaming.loader import StreamLoader
+from omniloader.integrations._wrapper import (
+    Given,
+    LoopWrapper,
+    check_no_accumulation,
+    switched_off,
+)
+from omniloader.loading.steps import MeanOver, Step
 
 __all__ = ["AccelerateLoader"]
 
+T = TypeVar("T")
 
-class AccelerateLoader(LoopLoader):
-    """Use this in place of `accelerator.prepare(loader)`.
+_MICRO_BATCH_SIZE = "train_micro_batch_size_per_gpu"
 
-    It shards the batches among the data-parallel ranks, puts them on the device, ends gradient
-    accumulation with the epoch, and is part of `save_state` and `load_state`. Each pass is the
-    next epoch, unless you call `set_epoch`. A peek with `next(iter(loader))` is not a pass.
+
+class AccelerateLoader(LoopWrapper):
+    """Use this in place of `accelerator.prepare(loader)`, and loop over it as over a `Loader`.
+
+    It shares the batches among the data-parallel ranks, puts them on the device, ends gradient
+    accumulation with the epoch, and is part of `save_state` and `load_state`. Under DeepSpeed,
+    make it before you prepare the model.
 
     Args:
-        loader: A DataLoader over one of omniloader's batch samplers, or a `StreamLoader`. If you
-            have sharded it yourself, it is used as it is.
+        loader: A `Loader`, a `StreamLoader`, or a DataLoader over one of omniloader's batch
+            samplers. If you have chosen its ranks yourself, it keeps them.
         accelerator: The accelerator of this process.
-        replan: Accept a mid-epoch checkpoint that has another batch size, budget or policy.
-
-    Attributes:
-        dataset: The DataLoader's dataset.
+        replan: Let a batch sampler resume mid-epoch with another batch size, budget or policy.
+        data_changed: Let a stream resume although sources or shards were added or removed.
     """
 
     def __init__(
         self,
-        loader: DataLoader[Any] | StreamLoader,
+        loader: Given,
         accelerator: Accelerator,
         *,
         replan: bool = False,
+        data_changed: bool = False,
     ) -> None:
-        check_loader(loader, replan)
-        super().__init__(feed_of(loader, Ranks.of_accelerator(accelerator), replan))
-        # Told of one process, Accelerate does all that it does for a loader except shard it.
-        self._prepared = prepare_data_loader(
-            # With its own generator, this DataLoader draws nothing from torch's global one.
-            DataLoader(_Batches(self._feed), None, collate_fn=_as_is, generator=torch.Generator()),
-            accelerator.device,
-            num_processes=1,
-            process_index=0,
-            put_on_device=accelerator.device_placement,
-            dispatch_batches=False,
-            non_blocking=accelerator.non_blocking,
-        )
+        ranked = on_ranks(loader, Ranks.of_accelerator(accelerator), replan)
+        super().__init__(ranked, self._place, data_changed)
+        self._accelerator = accelerator
         accelerator.register_for_checkpointing(self)
+        deepspeed = accelerator.state.deepspeed_plugin
+        if deepspeed and deepspeed.is_auto(_MICRO_BATCH_SIZE):
+            # Accelerate would ask a DataLoader for it. DeepSpeed only reports throughput by it.
+            deepspeed.deepspeed_config[_MICRO_BATCH_SIZE] = 1
+
+    def steps(self, mean_over: MeanOver, model: Any = None) -> Iterator[Step]:
+        """Loop over optimizer steps, as `Loader.steps` does. Leave out `accelerator.accumulate`."""
+        check_no_accumulation(self._accelerator.gradient_accumulation_steps)
+        # Under DeepSpeed, `accelerator.backward` takes the optimizer's step if this is set.
+        set_sync = partial(setattr, self._accelerator, "sync_gradients")
+        return self._steps(mean_over, model, partial(switched_off, set_sync))
+
+    def _place(self, batch: Any) -> Any:
+        accelerator = self._accelerator
+        if not accelerator.device_placement:
+            return batch
+        return send_to_device(batch, accelerator.device, accelerator.non_blocking)
 
     @override
-    def _on_device(self, feed: Feed) -> Iterator[Any]:
-        return iter(self._prepared)
+    def _watched(self, items: Iterator[T]) -> Iterator[T]:
+        """Tell Accelerate of the epoch's last item, with which gradient accumulation ends."""
+        progress = _Progress(self._accelerator)
+        progress.begin()
+        try:
+            for item in super()._watched(items):
+                progress.end_of_dataloader = self._loader.reached.finished
+                yield item
+        finally:
+            progress.end()
 
 
-class _Batches(IterableDataset[Any]):
-    def __init__(self, feed: Feed) -> None:
-        self._feed = feed
-
-    @override
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._feed)
-
-
-def _as_is(batch: Any) -> Any:
-    return batch
+class _Progress(DataLoaderStateMixin):  # type: ignore[misc]
+    def __init__(self, accelerator: Accelerator) -> None:
+        self.gradient_state = accelerator.gradient_state

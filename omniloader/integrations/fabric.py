@@ -1,50 +1,44 @@
-"""omniloader's batch samplers and streams under Lightning Fabric, through its public interface."""
+"""omniloader under Lightning Fabric."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader
-from typing_extensions import override
 
-from omniloader.integrations._feeds import Feed, SamplerFeed, feed_of
-from omniloader.integrations._loader import check_loader
-from omniloader.integrations._looping import LoopLoader
+from omniloader.integrations._ranked import on_ranks
 from omniloader.integrations._ranks import Ranks
-from omniloader.streaming.loader import StreamLoader
+from omniloader.integrations._wrapper import Given, LoopWrapper, deepspeed_boundary
+from omniloader.loading.steps import MeanOver, Step
 
 __all__ = ["FabricLoader"]
 
 
-class FabricLoader(LoopLoader):
-    """Use this in place of `fabric.setup_dataloaders(loader)`.
+class FabricLoader(LoopWrapper):
+    """Use this in place of `fabric.setup_dataloaders(loader)`, and loop over it as over a `Loader`.
 
-    It shards the batches among the data-parallel ranks and puts them on the device. To resume,
-    put it in the state that you give to `fabric.save` and `fabric.load`. Each pass is the next
-    epoch, unless you call `set_epoch`. A peek with `next(iter(loader))` is not a pass.
+    It shares the batches among the data-parallel ranks and puts them on the device. To resume,
+    put it in the state that you give to `fabric.save` and `fabric.load`.
 
     Args:
-        loader: A DataLoader over one of omniloader's batch samplers, or a `StreamLoader`. If you
-            have sharded it yourself, it is used as it is.
+        loader: A `Loader`, a `StreamLoader`, or a DataLoader over one of omniloader's batch
+            samplers. If you have chosen its ranks yourself, it keeps them.
         fabric: The `Fabric` of this process, after `launch`.
-        replan: Accept a mid-epoch checkpoint that has another batch size, budget or policy.
-
-    Attributes:
-        dataset: The DataLoader's dataset.
+        replan: Let a batch sampler resume mid-epoch with another batch size, budget or policy.
+        data_changed: Let a stream resume although sources or shards were added or removed.
     """
 
     def __init__(
-        self, loader: DataLoader[Any] | StreamLoader, fabric: Any, *, replan: bool = False
+        self, loader: Given, fabric: Any, *, replan: bool = False, data_changed: bool = False
     ) -> None:
-        check_loader(loader, replan)
-        # Fabric checks that it was launched, and shows how seed_everything wants workers seeded.
         empty: Any = []
-        seeding = fabric.setup_dataloaders(DataLoader(empty), use_distributed_sampler=False)
-        feed = feed_of(loader, Ranks.of_strategy(fabric.strategy), replan)
-        if isinstance(feed, SamplerFeed):
-            feed.loader.worker_init_fn = feed.loader.worker_init_fn or seeding.worker_init_fn
-        super().__init__(feed)
-        self._fabric = fabric
+        # Fabric refuses this before `launch`, when it does not know its ranks yet.
+        fabric.setup_dataloaders(DataLoader(empty), use_distributed_sampler=False)
+        self._strategy = fabric.strategy
+        ranked = on_ranks(loader, Ranks.of_strategy(fabric.strategy), replan)
+        super().__init__(ranked, fabric.to_device, data_changed)
 
-    @override
-    def _on_device(self, feed: Feed) -> Iterator[Any]:
-        return map(self._fabric.to_device, feed)
+    def steps(self, mean_over: MeanOver, model: Any = None) -> Iterator[Step]:
+        """Loop over optimizer steps, as `Loader.steps` does. `model` is from `fabric.setup`."""
+        engine = getattr(self._strategy, "model", None)  # only DeepSpeed's strategy has one
+        inner = getattr(model, "_forward_module", model)
+        return self._steps(mean_over, inner, deepspeed_boundary(engine))

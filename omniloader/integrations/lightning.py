@@ -1,47 +1,49 @@
-"""omniloader's batch samplers and streams in a Lightning `Trainer`.
+"""omniloader in a Lightning `Trainer`.
 
 Nothing of Lightning is imported, so this serves both `lightning` and `pytorch_lightning`.
 """
 
+import copy
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 from torch.utils.data import DataLoader, SequentialSampler
 from typing_extensions import override
 
-from omniloader._run import guards
-from omniloader.integrations._feeds import Feed, SamplerFeed, State, StreamFeed, feed_of
+from omniloader._run.indexed import IndexedFeed
+from omniloader._run.loop import FeedLoader
+from omniloader._run.ranks import gather_from_ranks
+from omniloader.integrations import _fit_loop
 from omniloader.integrations._fit_loop import FitLoop
-from omniloader.integrations._loader import check_loader
-from omniloader.integrations._looping import FeedAttributes
+from omniloader.integrations._ranked import Entry, as_entry, check_given, on_ranks
 from omniloader.integrations._ranks import Ranks
-from omniloader.streaming.loader import StreamLoader
+from omniloader.integrations._training import Training
+from omniloader.integrations._wrapper import Given, Wrapper
+from omniloader.loading.mapping import check_one_output_each, rows_of
+from omniloader.loading.steps import MeanOver
 
 __all__ = ["LightningLoader"]
 
 
-class LightningLoader(FeedAttributes):
+class LightningLoader(Wrapper):
     """A loader that Lightning shards once, reshuffles each epoch and resumes exactly.
 
     Return it from a `*_dataloader` hook, or pass it to `fit`, `validate`, `test` or `predict`.
 
     Args:
-        loader: A DataLoader over one of omniloader's batch samplers, or a `StreamLoader`. If you
-            have sharded it yourself, it is used as it is.
+        loader: A `Loader`, a `StreamLoader`, or a DataLoader over one of omniloader's batch
+            samplers. If you have chosen its ranks yourself, it keeps them.
         trainer: The trainer that will run it. In a hook, that is `self.trainer`.
-        replan: Accept a mid-epoch checkpoint that has another batch size, budget or policy.
-
-    Attributes:
-        dataset: The DataLoader's dataset.
+        replan: Let a batch sampler resume mid-epoch with another batch size, budget or policy.
+        data_changed: Let a stream resume although sources or shards were added or removed.
     """
 
     def __init__(
-        self, loader: DataLoader[Any] | StreamLoader, trainer: Any, *, replan: bool = False
+        self, loader: Given, trainer: Any, *, replan: bool = False, data_changed: bool = False
     ) -> None:
-        check_loader(loader, replan)
+        check_given(loader, replan)
         if not hasattr(trainer, "fit_loop"):
             raise TypeError(
                 f"trainer must be a Lightning Trainer, got {trainer!r}; "
@@ -49,38 +51,71 @@ class LightningLoader(FeedAttributes):
             )
         if isinstance(loader, DataLoader):
             self.dataset = loader.dataset
-            # Lightning fills this in under seed_everything(workers=True).
-            self.worker_init_fn: Callable[[int], None] | None = loader.worker_init_fn
         self.sampler = _EpochHook(self._begin_epoch)
-        self._original, self._trainer, self._replan = loader, trainer, replan
-        self._feeds: dict[tuple[Ranks, bool], Feed] = {}
-        self._saved: State | None = None  # a state that waits for its pass
+        self._given, self._trainer, self._replan = loader, trainer, replan
+        self._data_changed = data_changed
+        self._mean_over: MeanOver | None = None
+        self._made: dict[Ranks, tuple[Training, FeedLoader]] = {}
+        self._saved: Entry | None = None  # a checkpoint's entry, until its epoch begins
         self._begun: tuple[object, int] | None = None  # the fetcher and epoch of the last start
-        self._offset = 0  # the number of batches that Lightning trained on before the latest pass
-        self._served = {True: 0, False: 0}  # by the latest pass of training, and of evaluation
-        self._evaluated_last = False
+        self._evaluated: list[list[Any]] | None = None  # the last pass's indices, unless it trained
+        self._promised: int | None = None  # the length that Lightning read while it set up
+
+    def steps(self, mean_over: MeanOver) -> "LightningLoader":
+        """Return a loader whose items are whole optimizer steps, as from `Loader.steps`."""
+        options = {"replan": self._replan, "data_changed": self._data_changed}
+        other = LightningLoader(self._given, self._trainer, **options)
+        other._mean_over = mean_over
+        return other
+
+    def restore_order(self, outputs: Iterable[Any]) -> list[Any]:
+        """Return one output for each sample, in the dataset's order. Call it on every rank.
+
+        Args:
+            outputs: What `predict` returned, or the like for the last validation or test. Each
+                batch's is what the function of `Loader.map` returns.
+        """
+        feed, batches, outputs = self._loader.feed, self._evaluated or [], list(outputs)
+        if not isinstance(feed, IndexedFeed):
+            raise TypeError("restore_order needs indexed data; let a stream's samples carry ids")
+        check_one_output_each(feed)
+        if len(outputs) != len(batches):
+            raise ValueError(
+                f"outputs must have an item for each of the last evaluation's {len(batches)} "
+                f"batches, got {len(outputs)}"
+            )
+        rows = chain.from_iterable(map(rows_of, outputs, map(len, batches)))
+        own = list(zip(chain.from_iterable(batches), rows, strict=True))
+        found = dict(chain(*gather_from_ranks(own, feed.world.num_replicas, feed.world.group)))
+        return [found.get(index) for index in range(len(feed.planner.lengths))]
 
     @property
     @override
     def batch_sampler(self) -> Any:
-        """This rank's batch sampler, for `restore_order` and `step_totals`. `None` for a stream."""
-        return super().batch_sampler if isinstance(self._original, DataLoader) else None
+        """This rank's part of a DataLoader's batch sampler, or else `None`."""
+        if _fit_loop.deepspeed_asks(self):
+            raise AttributeError("batch sizes vary, so DeepSpeed must keep its default")
+        return super().batch_sampler
 
     def __len__(self) -> int:
-        """Return the number of this rank's batches in the whole epoch."""
-        feed = self._feed_for(self._is_training)
-        if not self._is_training or isinstance(feed, StreamFeed):
-            return feed.length(0)
-        if feed.may_vary and guards.estimates_steps():
-            return self._longest_epoch
-        length = feed.length(self._order_of(self._loop.epoch))
-        # Lightning cannot be made to recount a hidden loader, so len() lets the sampler object.
-        return length if self._is_listed else len(feed.batch_sampler)
+        """Return the number of this rank's batches or steps in the whole epoch."""
+        training = self._training
+        if not self._is_training:
+            return training.length(training.loader.feed.first_place(0))
+        is_estimate = _fit_loop.estimates_steps()
+        length = training.longest if is_estimate else training.length(training.place_in_epoch)
+        if _fit_loop.setting_up():
+            self._promised = length
+        return length
 
     def __iter__(self) -> Iterator[Any]:
-        guards.check_trainer(self._trainer)
-        loop, fetcher = self._loop, guards.lightning_fetcher()
-        if self._is_listed and fetcher is not None and fetcher is loop.fetcher:
+        if (fit_loop := _fit_loop.setting_up()) and fit_loop.trainer is not self._trainer:
+            raise RuntimeError(
+                "this LightningLoader was made for another Trainer, so it would neither reshuffle "
+                "nor resume; make a new one for each Trainer, or return it from train_dataloader()"
+            )
+        fetcher = _fit_loop.calling_fetcher()
+        if self._is_listed and fetcher is not None and fetcher is self._loop.fetcher:
             # While it sets up, Lightning makes an iterator without knowing where it will resume.
             is_settled = self._begun and self._begun[0] is fetcher
             return self._training_pass() if is_settled else iter(())
@@ -89,25 +124,17 @@ class LightningLoader(FeedAttributes):
         return self._evaluation_pass()
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the place after the last batch that was trained on.
+        """Return the whole job's place after the last batch that was trained on."""
+        if saved := self._saved or self._loop.state_of(self):
+            return dict(saved)
+        loader = self._training.loader
+        return as_entry(loader, loader.feed.save(self._training.place))
 
-        With a `StreamLoader` it holds every rank's place, so every process must call it.
-        """
-        if self._saved:
-            return dict(self._saved)
-        if self._is_listed or self._begun:
-            return self._feed_for(True).state_dict(self._consumed)
-        return self._feed_for(False).state_dict(self._served[False])
-
-    def load_state_dict(self, state: State) -> None:
-        """Make the next pass the rest of the saved epoch, on any number of ranks."""
-        loop = self._loop
-        if self._is_training and not self._is_listed:
-            self._feed_for(True).load_state_dict(state)
-            if state["epoch"] < loop.epoch:
-                loop.resume_before(loop.epoch)
-        else:
-            self._saved = state
+    def load_state_dict(self, state: Entry) -> None:
+        """Make the next training pass the rest of the saved epoch, on any number of ranks."""
+        self._saved = state
+        if self._is_training and not self._is_listed and state["epoch"] < self._loop.epoch:
+            self._loop.resume_before(self._loop.epoch)
 
     @property
     def _loop(self) -> FitLoop:
@@ -124,69 +151,49 @@ class LightningLoader(FeedAttributes):
         return self._trainer.training and (self._is_listed or self not in self._loop.val_loaders)
 
     @property
-    def _consumed(self) -> int:
-        """The batches of the latest training pass, less any that are read ahead or in flight."""
-        return min(max(self._loop.trained - self._offset, 0), self._served[True])
+    def _parts(self) -> tuple[Training, FeedLoader]:
+        """The training, and a twin of its loader for every other pass, which moves no place."""
+        # Looked up late, and by rank: this object may be made before the processes are.
+        ranks = Ranks.of_strategy(self._trainer.strategy)
+        if ranks not in self._made:
+            loader = on_ranks(self._given, ranks, self._replan)
+            training = Training(loader, self._trainer, self._mean_over, self._data_changed)
+            self._made[ranks] = training, copy.copy(loader)
+        return self._made[ranks]
 
-    @cached_property
-    def _longest_epoch(self) -> int:
-        """Schedulers such as OneCycleLR fail if there are more steps than they were told."""
-        epochs = {self._order_of(epoch) for epoch in range(max(1, self._trainer.max_epochs))}
-        return max(map(self._feed_for(True).length, epochs))
+    @property
+    def _training(self) -> Training:
+        return self._parts[0]
 
     @property
     @override
-    def _feed(self) -> Feed:
+    def _loader(self) -> FeedLoader:
         is_fitting = self._trainer.training and self._is_listed
-        return self._feed_for(is_fitting or not self._evaluated_last)
-
-    def _feed_for(self, trains: bool) -> Feed:
-        """Evaluation gets a spare feed wherever it could move the place of training."""
-        is_spare = not trains and (self._is_listed or isinstance(self._original, StreamLoader))
-        # Looked up late, and by rank: this object may be made before the processes are.
-        key = (Ranks.of_strategy(self._trainer.strategy), is_spare)
-        if key not in self._feeds:
-            loader = self._original
-            if isinstance(loader, StreamLoader) and is_spare:
-                loader = StreamLoader(**loader.arguments)
-            self._feeds[key] = feed_of(loader, key[0], self._replan)
-        feed = self._feeds[key]
-        if isinstance(feed, SamplerFeed):
-            feed.loader.worker_init_fn = self.worker_init_fn
-        return feed
-
-    def _order_of(self, epoch: int) -> int:
-        return 0 if self._trainer.overfit_batches else epoch
+        return self._training.loader if is_fitting or self._evaluated is None else self._parts[1]
 
     def _evaluation_pass(self) -> Iterator[Any]:
         """Serve epoch 0, so that every evaluation has the same batches."""
-        feed = self._feed_for(False)
-        if isinstance(feed, StreamFeed):
-            feed.restart()
-        if self._saved and not self._is_listed:
-            feed.load_state_dict(self._saved)
-            self._saved = None
-        feed.set_epoch(0)
-        yield from self._counted(feed, trains=False)
+        training, loader = self._parts
+        loader.go_to(loader.feed.first_place(0))
+        self._evaluated = served = []
+        for indices, item in training.items_of(loader):
+            served.append(indices if isinstance(loader.feed, IndexedFeed) else [])
+            yield item
 
     def _training_pass(self) -> Iterator[Any]:
-        feed = self._feed_for(True)
-        self._offset += self._served[True]  # beside a longer loader, it has several passes an epoch
-        feed.set_epoch(self._order_of(self._loop.epoch))
-        yield from self._counted(feed, trains=True)
+        for item in self._training.items(is_alone=self._loop.loaders == [self]):
+            self._evaluated = None
+            yield item
 
     def _hidden_pass(self) -> Iterator[Any]:
         self._enter(goes_on=True)
+        if self._promised and self._promised != (length := len(self)):
+            raise RuntimeError(
+                f"epoch {self._loop.epoch} has {length} batches, but Lightning counted "
+                f"{self._promised}, and cannot recount a loader inside an iterable of your own; "
+                "give Lightning the LightningLoader itself, or pin a sampler's num_batches="
+            )
         yield from self._training_pass()
-
-    def _counted(self, feed: Feed, trains: bool) -> Iterator[Any]:
-        left = feed.left if isinstance(feed, SamplerFeed) else None
-        self._served[trains], batches = 0, iter(feed)
-        for count, batch in enumerate(batches, 1):
-            if count == left:
-                next(batches, None)  # this stops the workers, and Lightning never asks past the end
-            self._served[trains], self._evaluated_last = count, not trains
-            yield batch
 
     def _begin_epoch(self) -> None:
         """Put our training loaders and Lightning's counters at the same place."""
@@ -199,21 +206,23 @@ class LightningLoader(FeedAttributes):
         is_within = loop.is_resuming and self._resume(ours)
         for each in ours:
             each._enter(goes_on=is_within or not loop.is_resuming)
-        if is_within and len(loop.loaders) == 1 and isinstance(self._feed, SamplerFeed):
-            loop.move_to(self._feed.position)  # on other ranks, a fixed grid has another count
+        is_followed = is_within and len(loop.loaders) == 1
+        if is_followed and isinstance(self._loader.feed, IndexedFeed):
+            loop.move_to(self._training.position)  # other ranks or settings give another count
         loop.recount()
+        if is_followed and not self._training.place.finished:
+            loop.expect_more()
 
     def _resume(self, ours: list["LightningLoader"]) -> bool:
         """Settle where a resumed run goes on, and return whether that is within an epoch."""
         loop = self._loop
-        states = loop.take_states()
+        states = loop.states
         for each, state in states:
             if each in ours:
                 each._saved = state
+        loop.forget_states()
         epoch = loop.open_epoch(self._saved)
-        if epoch is not None and epoch < loop.epoch and not all(each._fits() for each in ours):
-            epoch = None
-        if epoch is None:
+        if epoch is None or not all(each._goes_on_in(epoch) for each in ours):
             loop.resume_before(loop.epoch)
             return False
         if loop.position and not all(each._saved for each in ours):
@@ -226,49 +235,22 @@ class LightningLoader(FeedAttributes):
         loop.resume_within(epoch)
         return True
 
-    def _fits(self) -> bool:
-        """Say whether an epoch that Lightning stopped early, and counts as done, can go on."""
-        try:
-            self._feed_for(True).load_state_dict(self._saved or {})
-        except ValueError as error:
-            warnings.warn(f"the rest of the stopped epoch is left out: {error}", stacklevel=2)
-            return False
+    def _goes_on_in(self, epoch: int) -> bool:
+        """Say whether the saved place is within `epoch`, in the two cases where it may not be."""
+        if epoch < self._loop.epoch:  # Lightning stopped it early, and new data may have come since
+            try:
+                self._training.restored(self._saved or {})
+            except ValueError as error:
+                warnings.warn(f"the rest of the stopped epoch is left out: {error}", stacklevel=2)
+                return False
+        elif self._saved and self._loop.is_at_last_batch:  # that may be of the epoch before
+            place = self._training.restored(self._saved)
+            return place.position > 0 or place.finished
         return True
 
     def _enter(self, goes_on: bool) -> None:
-        """Prepare this epoch's pass. With `goes_on`, it is the rest of a loaded state's epoch."""
-        loop, feed = self._loop, self._feed_for(True)
-        epoch, saved, self._saved = self._order_of(loop.epoch), self._saved, None
-        if self._trainer.overfit_batches and loop.is_at_last_batch:
-            saved = None  # no pass would use it up, and the next epoch is epoch 0 again
-        if saved and (goes_on or feed.endless):
-            feed.load_state_dict(saved)
-        elif saved and saved["epoch"] < epoch:
-            with suppress(ValueError):  # a new epoch may have new data, and then counts from 0
-                feed.load_state_dict(saved)
-        elif isinstance(feed, StreamFeed) and feed.endless:
-            self._continue_mix(feed)
-        feed.set_epoch(epoch)
-        feed.tell_dataset(epoch)
-        self._begun, self._offset, self._served[True] = (loop.fetcher, loop.epoch), loop.trained, 0
-
-    def _continue_mix(self, feed: StreamFeed) -> None:
-        trainer, trained = self._trainer, self._loop.trained
-        if trainer.reload_dataloaders_every_n_epochs:
-            raise ValueError(
-                "reload_dataloaders_every_n_epochs would start a Mix again at each reload; leave "
-                "it at 0, and to change the mix over time, make its weights a function"
-            )
-        if trainer.overfit_batches or not trained:  # lr_find trains, and then takes that back
-            feed.restart()
-            return
-        feed.rewind(self._consumed)
-        if not feed.position:
-            warnings.warn(
-                f"the Mix starts from its beginning, although the model has trained on {trained} "
-                "batches; to go on with a Mix, pass ckpt_path= to fit",
-                stacklevel=2,
-            )
+        self._training.enter(self._saved, goes_on)
+        self._saved, self._begun = None, (self._loop.fetcher, self._loop.epoch)
 
 
 class _EpochHook(SequentialSampler):

@@ -30,11 +30,7 @@ def map_batches(
 ) -> tuple[list[Any], list[int]]:
     """Return `function`'s output for each sample, and the indices of those that were `None`."""
     world, planner = feed.world, _all_at_once(feed.planner)
-    if feed.items.cut and not feed.items.cut.truncate:
-        raise ValueError(
-            "map gives one output for each sample, but oversize='split' cuts some into several "
-            "pieces; use 'truncate' or 'alone', or map over a ChunkedDataset"
-        )
+    check_one_output_each(feed)
     plan = planner.plan(np.arange(len(planner.lengths)), 0)
     view = {"lengths": planner.lengths_digest, **settings_of(planner), "the batches": plan.digest}
     check_agree(world, view, workers.timeout)
@@ -59,6 +55,14 @@ def map_batches(
     for theirs in gather_from_ranks(outputs, world.num_replicas, world.group):
         outputs.update(theirs)
     return [outputs.get(index) for index in range(len(planner.lengths))], unreadable
+
+
+def check_one_output_each(feed: IndexedFeed) -> None:
+    if feed.items.cut and not feed.items.cut.truncate:
+        raise ValueError(
+            "there is one output for each sample, but oversize='split' cuts some into several "
+            "pieces; use 'truncate' or 'alone', or load a ChunkedDataset"
+        )
 
 
 def _all_at_once(planner: Planner) -> Planner:
@@ -111,16 +115,16 @@ def _smaller(planner: Planner, batches: deque[list[int]]) -> deque[list[int]]:
 
 
 def _rows(function: Callable[[Any], Any], loaded: Loaded) -> list[Any]:
-    return [] if loaded.batch is None else _split(function(loaded.batch), len(loaded.indices))
+    return [] if loaded.batch is None else rows_of(function(loaded.batch), len(loaded.indices))
 
 
-def _split(output: Any, size: int) -> list[Any]:
+def rows_of(output: Any, size: int) -> list[Any]:
     """Return a batch's output as a row for each sample, each with its own memory."""
     if isinstance(output, Mapping) and output:
-        rows = _split(tuple(output.values()), size)
+        rows = rows_of(tuple(output.values()), size)
         return [dict(zip(output, row, strict=True)) for row in rows]
     if isinstance(output, tuple) and output:
-        rows = list(zip(*(_split(each, size) for each in output), strict=True))
+        rows = list(zip(*(rows_of(each, size) for each in output), strict=True))
         return list(map(getattr(output, "_make", tuple), rows))
     if not has_axis(output) or len(output) != size:
         got = f"{len(output)} rows" if has_axis(output) else reprlib.repr(output)

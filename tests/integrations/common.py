@@ -1,8 +1,4 @@
-"""One task and one set of checks for all the frameworks.
-
-Each test file has `scenarios(folder)`, which runs on one process in pytest, and on two when
-torchrun starts the file. So only one pair of processes has to import the framework.
-"""
+"""One task and one set of checks for all the frameworks."""
 
 import json
 import multiprocessing
@@ -18,6 +14,7 @@ from omniloader import (
     DistributedBatchSampler,
     DynamicCollator,
     LengthBucketBatchSampler,
+    Loader,
     Mix,
     PackingBatchSampler,
     Shards,
@@ -35,7 +32,6 @@ SAMPLERS = {
     "budget": lambda: TokenBudgetBatchSampler(ShuffledSampler(SIZE), LENGTHS, 72),
     "packing": lambda: PackingBatchSampler(range(SIZE), LENGTHS, 60),
 }
-SETUPS = list(product(SAMPLERS.values(), (0, 2)))
 
 
 def varying(**options):
@@ -59,8 +55,15 @@ def source_of(endless=False, **options):
     return StreamLoader(Mix([source], [1]) if endless else source, Budget(50), "tokens", **options)
 
 
+def indexed(data=DATASET, max_tokens=40, **options):
+    """A `Loader` whose batch count differs between its first epochs."""
+    collate = DynamicCollator(masks=False)
+    return Loader(data, Budget(max_tokens), LENGTHS, window=9, collate_fn=collate, **options)
+
+
 LOADERS = {
     "varying": lambda: loader_of(varying()),
+    "loader": indexed,
     "grid": lambda: loader_of(DistributedBatchSampler(varying(), grid_size=2)),
     "stream": source_of,
 }

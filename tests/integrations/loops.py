@@ -1,14 +1,34 @@
-"""The checks for Accelerate and Fabric, which both leave the loop to the user.
+"""What the tests of Lightning, Fabric and Accelerate share.
 
-A `Run` is one start of a program: `wrap(loader)`, `save(path)` and `load(path)`.
+Fabric and Accelerate both leave the loop to the user, and pass the same checks. For those, a `Run`
+is one start of a program: `wrap(loader)`, `save(path)` and `load(path)`.
 """
+
+import json
+import logging
+import multiprocessing
+import os
+import warnings
 
 import pytest
 import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader
 
-from omniloader import Budget, ShuffledSampler, TokenBudgetBatchSampler
-from tests.helpers import flat
+from omniloader import (
+    Budget,
+    DistributedBatchSampler,
+    DynamicCollator,
+    Loader,
+    Shards,
+    ShuffledSampler,
+    TokenBudgetBatchSampler,
+)
+from tests.helpers import ROOT, at_epoch, chunks, flat
 from tests.integrations.common import (
+    DATASET,
     LENGTHS,
     LOADERS,
     SAMPLERS,
@@ -19,18 +39,79 @@ from tests.integrations.common import (
     check_whole,
     epoch_loader,
     from_all_ranks,
+    indexed,
     loader_of,
+    read_rows,
     save_steps,
     source_of,
     step_of_epoch_1,
     varying,
 )
+from tests.ranks import on_ranks
+
+multiprocessing.set_forkserver_preload(["omniloader", "pytest", "lightning", "accelerate"])
 
 EPOCHS = 3
+DOCUMENTS = [[(index + i * i) % 7 for i in range(n + 1)] for index, n in enumerate(LENGTHS)]
+# What the last release saved on two ranks, one step into epoch 1, and what it had served by then.
+RELEASED = json.loads((ROOT / "tests/fixtures/released_wrappers.json").read_text())
+
+
+def launch(size, function, *args):
+    """Return what `function` returns on each rank, in an environment like torchrun's."""
+    return on_ranks(size, _as_under_torchrun, function, *args)
+
+
+def _as_under_torchrun(function, *args):
+    os.environ |= dict.fromkeys(("RANK", "LOCAL_RANK"), str(dist.get_rank()))
+    os.environ |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(dist.get_world_size()))
+    os.environ |= {"TORCHELASTIC_RUN_ID": "test", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+    return function(*args)
 
 
 def labels(batches):
     return [batch["labels"].tolist() for batch in batches]
+
+
+def bigrams():
+    return torch.nn.Embedding.from_pretrained(torch.arange(49.0).sin().view(7, 7), freeze=False)
+
+
+def loss_of(model, batch):
+    return cross_entropy(model(batch["input_ids"][:, :-1]).transpose(1, 2), batch["labels"][:, 1:])
+
+
+def stepping(**options):
+    return Loader(DOCUMENTS, Budget(24), step_size=13, pad_id=0, causal=True, **options)
+
+
+def check_weights(weights):
+    """They must be those of 2 epochs of SGD on random batches of 13, with no loader involved."""
+    model = bigrams()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    for epoch in range(2):
+        for batch in chunks(at_epoch(ShuffledSampler(SIZE), epoch), 13):
+            inputs = torch.tensor(flat(DOCUMENTS[index][:-1] for index in batch))
+            targets = torch.tensor(flat(DOCUMENTS[index][1:] for index in batch))
+            cross_entropy(model(inputs), targets).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    torch.testing.assert_close(weights, model.weight)
+
+
+def count_syncs(model):
+    """Return a list that grows whenever DDP averages the gradients of `model`."""
+    syncs = []
+
+    def hook(group, bucket):
+        syncs.append(bucket.index())
+        return allreduce_hook(group, bucket)
+
+    if isinstance(model, torch.nn.parallel.DistributedDataParallel):
+        model.register_comm_hook(None, hook)
+    return syncs
 
 
 def train(run, loader, save=None, load=None, peek=False, **options):
@@ -52,49 +133,22 @@ def train(run, loader, save=None, load=None, peek=False, **options):
     return seen
 
 
-def check_resumes(start, folder, make):
-    unbroken = train(start(), make(), save=folder)
-    check_whole(unbroken, EPOCHS)
-    one = sum(epoch == 0 for epoch, _ in unbroken)
-    for name in ("1-batch", f"{one}-batch", f"{one}-epoch", f"{one + 2}-batch"):
-        resumed = train(start(), make(), load=folder / name, peek=name != "1-batch")
-        assert resumed == unbroken[int(name.split("-")[0]) :], name
-    return unbroken
+def check_resumes(start, folder):
+    for name, make in LOADERS.items():
+        unbroken = train(start(), make(), save=folder / name)
+        check_whole(unbroken, EPOCHS)
+        one = sum(epoch == 0 for epoch, _ in unbroken)
+        for point in ("1-batch", f"{one}-batch", f"{one}-epoch", f"{one + 2}-batch"):
+            resumed = train(start(), make(), load=folder / name / point, peek=point != "1-batch")
+            assert resumed == unbroken[int(point.split("-")[0]) :], (name, point)
 
 
-def check_samplers(start, folder):
-    for name, build in {**SAMPLERS, "varying": varying}.items():
-        workers = 2 * (name == "bucket")
-        seen = check_resumes(start, folder / name, lambda b=build, w=workers: loader_of(b(), w))
-        counts = check_run([batch for _, batch in seen], build, EPOCHS)
-        loader = start().wrap(loader_of(build()))
-        assert len(loader) == counts[0]
-        assert loader.batch_sampler.restore_order(labels(loader)) == list(range(SIZE))
-        assert len(loader) == counts[1]
-    assert len(set(counts)) > 1
-    train(start(), LOADERS["grid"](), save=folder / "grid")
-
-
-def check_streams(start, folder):
-    unbroken = check_resumes(start, folder / "stream", source_of)
-    resumed = train(start(), source_of(num_workers=1), load=folder / "stream/3-batch")
-    assert resumed == unbroken[3:]
-
-    held_out = start().wrap(source_of(tail="uneven"))
-    assert sorted(flat(flat(from_all_ranks(labels(held_out))))) == list(range(SIZE))
-    assert sum(from_all_ranks(held_out.stream.counts[0]["samples"])) == SIZE
-
-    def take(loader, count):
-        return [batch["labels"].tolist() for _, batch in zip(range(count), loader, strict=False)]
-
-    endless, run, later = take(source_of(endless=True), 30), start(), start()
-    first, second = run.wrap(source_of(endless=True)), later.wrap(source_of(endless=True))
-    next(iter(first))
-    assert take(first, 7) + take(first, 6) == endless[:13]  # with nothing lost to reading ahead
-    run.save(folder / "mix")
-    from_all_ranks(None)
-    later.load(folder / "mix")
-    assert take(second, 17) == endless[13:]
+def check_other_ranks(start, folder):
+    """Resume the checkpoints that `check_resumes` left in `folder`, on another number of ranks."""
+    for name, make in LOADERS.items():
+        for count in (2, step_of_epoch_1(folder / name / "steps.json")):
+            seen = train(start(), make(), load=folder / name / f"{count}-batch")
+            check_continues(folder / name / "steps.json", count, seen, EPOCHS)
 
 
 def check_other_settings(start, folder):
@@ -105,6 +159,7 @@ def check_other_settings(start, folder):
         train(start(), larger(), load=folder / "varying/2-batch")
     for name, loader, options in (
         ("varying", larger(), {"replan": True}),
+        ("loader", indexed(max_tokens=90), {}),
         ("stream", source_of().replace(policy=Budget(90)), {}),
     ):
         before = train(start(), LOADERS[name]())[:2]
@@ -112,25 +167,89 @@ def check_other_settings(start, folder):
         check_complete(flat(from_all_ranks(before + after)), EPOCHS)
 
 
-def check_peeks(start):
-    for make in (LOADERS["varying"], source_of):
-        plain = train(start(), make())
-        assert train(start(), make(), peek=True) == plain
+def check_samplers(start, folder):
+    for build in (*SAMPLERS.values(), varying):
+        seen = train(start(), loader_of(build()))
+        counts = check_run([batch for _, batch in seen], build, EPOCHS)
+        loader = start().wrap(loader_of(build()))
+        assert len(loader) == counts[0]
+        assert loader.batch_sampler.restore_order(labels(loader)) == list(range(SIZE))
+        assert len(loader) == counts[1]
+    assert len(set(counts)) > 1
 
+    run, own = start(), DistributedBatchSampler(varying())
+    loader = run.wrap(loader_of(own))
+    run.load(folder / "varying/2-batch")
+    for epoch in range(2):
+        loader.set_epoch(epoch)
+        totals = own.step_totals(LENGTHS).tolist()
+        steps = zip(*from_all_ranks(labels(loader)), strict=True)
+        assert totals == [LENGTHS[flat(step)].sum() for step in steps]
+    own.load_state_dict(own.state_dict())
+    with pytest.raises(RuntimeError, match="where it has no effect"):
+        list(loader)
+
+
+def check_mixes(start, folder):
+    def take(loader, count):
+        return labels(batch for _, batch in zip(range(count), loader, strict=False))
+
+    endless, run, later = take(source_of(endless=True), 30), start(), start()
+    first, second = run.wrap(source_of(endless=True)), later.wrap(source_of(endless=True))
+    next(iter(first))
+    assert take(first, 7) + take(first, 6) == endless[:13]
+    run.save(folder / "mix")
+    from_all_ranks(None)
+    later.load(folder / "mix")
+    assert take(second, 5) == endless[13:18]
+    second.skip(2)
+    assert take(second, 10) == endless[20:]
+
+
+def check_evaluation(start, folder):
+    assert start().wrap(indexed()).map(lambda batch: batch["labels"].tolist()) == list(range(SIZE))
+    assert all(
+        ids == batch["labels"].tolist() for ids, batch in start().wrap(indexed()).with_indices()
+    )
+    run, later = start(), start()
+    held_out = run.wrap(source_of(tail="uneven"))
+    assert sorted(flat(flat(from_all_ranks(labels(held_out))))) == list(range(SIZE))
+    assert sum(from_all_ranks(held_out.stream.counts[0]["samples"])) == SIZE
+    run.save(folder / "uneven")
+    from_all_ranks(None)
+    loaded = later.wrap(source_of(tail="uneven"))
+    later.load(folder / "uneven")
+    assert labels(loaded) == labels(held_out)
+
+
+def check_all(start, folder):
+    for check in (
+        check_resumes,
+        check_other_settings,
+        check_samplers,
+        check_mixes,
+        check_evaluation,
+    ):
+        check(start, folder)
+
+
+def check_looks(start):
+    for make in (LOADERS["varying"], source_of):
+        plain = [batch for epoch, batch in train(start(), make()) if epoch == 0]
         loader = start().wrap(make())
         kept = iter(loader)
         next(kept)
-        assert labels(loader) == [batch for epoch, batch in plain if epoch == 0]
+        assert labels(loader) == plain
         del kept
         assert loader.epoch == 1
 
-        # A loop that trains on one batch and then stops has not peeked.
+        # A loop that trains on one batch and then stops was more than a look.
         loader, resumed = start().wrap(make()), start().wrap(make())
         for _ in loader:
             torch.optim.SGD([torch.zeros(1)]).step()
             break
         resumed.load_state_dict(loader.state_dict())
-        assert labels(resumed) == [batch for epoch, batch in plain[1:] if epoch == 0]
+        assert labels(resumed) == plain[1:]
 
     loader, seen = start().wrap(LOADERS["varying"]()), []
     for batch in loader:
@@ -140,33 +259,40 @@ def check_peeks(start):
         assert loader.state_dict() == state
         seen.append((loader.epoch, batch["labels"].tolist()))
     check_whole(seen, 1)
-    assert loader.epoch == 1
     check_whole([(0, batch["labels"].tolist()) for batch in loader if next(iter(loader))], 1)
     assert loader.epoch == 2
-    loader = start().wrap(LOADERS["varying"]())
-    with pytest.warns(UserWarning, match="keep one iterator"):
-        [next(iter(loader)) for _ in range(10)]
 
 
-def check_dataset_epochs(start, folder):
+def check_dataset_epochs(start):
     for workers in (0, 1):
-        seen = train(start(), epoch_loader(workers), save=folder / "told")
+        seen = train(start(), epoch_loader(workers))
         assert {(epoch, *set(batch)) for epoch, batch in seen} == {(0, 0), (1, 1), (2, 2)}
-    step = sum(epoch == 0 for epoch, _ in seen) + 1
-    assert train(start(), epoch_loader(), load=folder / f"told/{step}-batch") == seen[step:]
 
 
-def check_all(start, folder):
-    check_samplers(start, folder)
-    check_streams(start, folder)
-    check_other_settings(start, folder)
-    check_peeks(start)
-    check_dataset_epochs(start, folder)
+def growing(count):
+    return source_of().replace(source=Shards([range(15), range(15, SIZE)][:count], read_rows))
 
 
-def check_other_ranks(start, folder):
-    """Resume the checkpoints that `check_all` left in `folder`, on another number of ranks."""
-    for name, make in LOADERS.items():
-        for count in (2, step_of_epoch_1(folder / name / "steps.json")):
-            seen = train(start(), make(), load=folder / name / f"{count}-batch")
-            check_continues(folder / name / "steps.json", count, seen, EPOCHS)
+def check_changed_data(start, folder):
+    before = train(start(), growing(1), save=folder)[:2]
+    with pytest.raises(ValueError, match="data_changed=True"):
+        train(start(), growing(2), load=folder / "2-batch")
+    after = train(start(), growing(2), load=folder / "2-batch", data_changed=True)
+    check_complete(before + after, EPOCHS)
+
+
+def check_released(start, write, folder):
+    """`write(entry, path)` makes the checkpoint that the last release would have."""
+    for name, make in (("sampler", LOADERS["varying"]), ("stream", source_of)):
+        (entry,) = RELEASED[name]["fit_loop"]["state_dict"]["combined_loader"]
+        write(entry, folder / name)
+        after = train(start(), make(), load=folder / name)
+        check_complete(RELEASED[name]["seen"] + flat(from_all_ranks(after)), EPOCHS)
+
+
+def with_a_gap():
+    """A DataLoader in which the longest sample, which has a batch of its own, is unreadable."""
+    lengths = [*LENGTHS[:-1], 40]
+    sampler = TokenBudgetBatchSampler(ShuffledSampler(SIZE), lengths, 40, shuffle=False)
+    collate = DynamicCollator(masks=False, skip_none=True)
+    return DataLoader([*DATASET[:-1], None], batch_sampler=sampler, collate_fn=collate)

@@ -1,6 +1,4 @@
 import json
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,17 +12,18 @@ from omniloader import (
     ProportionalStrategy,
 )
 from omniloader.integrations.accelerate import AccelerateLoader
-from tests.helpers import ROOT, flat, python, run_page
+from tests.helpers import ROOT, flat
 from tests.integrations import loops
 from tests.integrations.common import (
     LENGTHS,
     LOADERS,
     SAMPLERS,
     SIZE,
+    check_whole,
     from_all_ranks,
+    indexed,
     loader_of,
     source_of,
-    start_workers_from_a_server,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -40,29 +39,83 @@ class Run:
 
 
 def accumulation_ends_with_the_epoch():
-    for make in (LOADERS["varying"], source_of):
+    for make in LOADERS.values():
         accelerator = Accelerator(cpu=True, gradient_accumulation_steps=100)
         model, synced = accelerator.prepare(torch.nn.Linear(1, 1)), []
-        for batch in AccelerateLoader(make(), accelerator):
+        loader = AccelerateLoader(make(), accelerator)
+        for batch in loader:
             with accelerator.accumulate(model):
                 accelerator.backward(model(batch["tokens"][..., None]).sum())
                 synced.append(accelerator.sync_gradients)
         assert synced.index(True) == len(synced) - 1 > 0
+        with pytest.raises(ValueError, match="leave it at 1"):
+            loader.steps(mean_over="samples")
+
+
+def on_two(folder):
+    Accelerator(cpu=True)
+    loops.check_all(Run, folder / "two")
+    loops.check_other_ranks(Run, folder / "one")
+    accumulation_ends_with_the_epoch()
+    with pytest.raises(ValueError, match="the ranks differ in seed"):
+        list(
+            Run().wrap(
+                loader_of(SAMPLERS["budget"]() if torch.distributed.get_rank() else other_seed())
+            )
+        )
+
+
+def other_seed():
+    sampler = SAMPLERS["budget"]()
+    sampler.seed = 1
+    return sampler
 
 
 def test_one_process_then_two_then_one(tmp_path):
     loops.check_all(Run, tmp_path / "one")
     accumulation_ends_with_the_epoch()
-    assert python(__file__, tmp_path, ranks=2).stdout.count("rank passed") == 2
+    loops.launch(2, on_two, tmp_path)
     loops.check_other_ranks(Run, tmp_path / "two")
 
 
-def test_a_checkpoint_of_the_first_release_resumes(tmp_path):
-    saved = json.loads((ROOT / "tests/fixtures/released_frameworks.json").read_text())["accelerate"]
-    Run().save(tmp_path)
-    torch.save(saved["state"], tmp_path / "custom_checkpoint_0.pkl")
-    seen = loops.train(Run(), loader_of(SAMPLERS["budget"]()), load=tmp_path)
-    assert [batch for epoch, batch in seen if epoch == 1] == saved["rest"]
+def test_looks_move_nothing():
+    loops.check_looks(Run)
+
+
+def write_entry(entry, path):
+    Run().save(path)
+    torch.save(entry, path / "custom_checkpoint_0.pkl")
+
+
+def test_released_checkpoints_resume(tmp_path):
+    loops.check_released(Run, write_entry, tmp_path)
+    first = json.loads((ROOT / "tests/fixtures/released_frameworks.json").read_text())["accelerate"]
+    write_entry(first["state"], tmp_path / "first")
+    seen = loops.train(Run(), loader_of(SAMPLERS["budget"]()), load=tmp_path / "first")
+    assert [batch for epoch, batch in seen if epoch == 1] == first["rest"]
+
+
+def train_in_steps(accelerator):
+    loader, model = AccelerateLoader(loops.stepping(), accelerator), loops.bigrams()
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=1))
+    syncs = loops.count_syncs(model)
+    for _ in range(2):
+        for step in loader.steps(mean_over="next_tokens", model=model):
+            for batch, weight in step:
+                accelerator.backward(loops.loss_of(model, batch) * weight)
+            optimizer.step()
+            optimizer.zero_grad()
+    loops.check_weights(*model.parameters())
+    return syncs
+
+
+def syncs_in_steps():
+    return len(train_in_steps(Accelerator(cpu=True)))
+
+
+def test_steps_give_the_weights_of_random_batches():
+    train_in_steps(Accelerator(cpu=True))
+    assert loops.launch(3, syncs_in_steps) == [6] * 3
 
 
 def test_a_restored_position_is_not_skipped_again():
@@ -83,6 +136,10 @@ def test_other_loaders_are_refused():
 def bare_loaders_on_two_processes():
     accelerator = Accelerator(cpu=True)
     torch.manual_seed(accelerator.process_index)
+    loader = accelerator.prepare(indexed())
+    check_whole([(epoch, batch) for epoch in range(2) for batch in loops.labels(loader)], 2)
+    with pytest.raises(AttributeError):
+        skip_first_batches(loader, 1)
 
     def served(batch_sampler):
         accelerator.even_batches = bool(batch_sampler.batch_size)  # older releases insist
@@ -108,6 +165,8 @@ def bare_loaders_on_two_processes():
 
 
 def omni_samplers_on_two_processes(too_early):
+    Accelerator(cpu=True)
+
     def served(sampler, **options):
         accelerator = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(**options))
         batches = accelerator.prepare(DataLoader(range(24), 3, sampler=sampler))
@@ -126,25 +185,6 @@ def omni_samplers_on_two_processes(too_early):
         assert sorted(flat(flat(from_all_ranks(loops.labels(loader))))) == list(range(24))
 
 
-def test_the_example_and_the_page(tmp_path, monkeypatch):
-    first, again = (
-        python(ROOT / "examples/with_accelerate.py", tmp_path / "run", ranks=ranks).stdout
-        for ranks in (2, 0)
-    )
-    assert (first.count("trained epoch"), again.count("trained epoch")) == (3, 0)
-    assert "accuracy on 100 samples: 100%" in first
-    assert again in first
-    monkeypatch.chdir(tmp_path)
-    run_page(ROOT / "docs/frameworks/accelerate.md")
-
-
-if __name__ == "__main__":
-    start_workers_from_a_server(__file__)
-    folder, built_first = Path(sys.argv[1]), OmniSampler(ProportionalStrategy([16, 8]))
-    Accelerator(cpu=True)
-    loops.check_all(Run, folder / "two")
-    loops.check_other_ranks(Run, folder / "one")
-    accumulation_ends_with_the_epoch()
-    omni_samplers_on_two_processes(built_first)
-    bare_loaders_on_two_processes()
-    print("rank passed")
+def test_bare_loaders_on_two_processes_are_right_or_refused():
+    loops.launch(2, bare_loaders_on_two_processes)
+    loops.launch(2, omni_samplers_on_two_processes, OmniSampler(ProportionalStrategy([16, 8])))

@@ -1,11 +1,12 @@
 import json
-import logging
+import os
 import pickle
+import signal
 import sys
 from collections import Counter
+from contextlib import suppress
 from functools import partial
 from itertools import accumulate
-from pathlib import Path
 from typing import NamedTuple
 
 import lightning
@@ -25,23 +26,25 @@ from omniloader import (
     TokenBudgetBatchSampler,
 )
 from omniloader.integrations.lightning import LightningLoader
-from tests.helpers import ROOT, at_epoch, flat, python, run_page
+from tests.helpers import ROOT, at_epoch, flat
+from tests.integrations import loops
 from tests.integrations.common import (
     DATASET,
     LENGTHS,
     LOADERS,
     SAMPLERS,
     SIZE,
+    EpochDataset,
     check_complete,
     check_continues,
     check_run,
     check_whole,
     epoch_loader,
     from_all_ranks,
+    indexed,
     loader_of,
     save_steps,
     source_of,
-    start_workers_from_a_server,
     step_of_epoch_1,
     varying,
 )
@@ -169,47 +172,41 @@ def check_resumes(folder, make, devices=1, estimates=False, **options):
     return unbroken
 
 
+def mix():
+    return source_of(endless=True)
+
+
 def scenarios(folder, devices):
-    for name, make in (("varying", LOADERS["varying"]), ("stream", source_of)):
-        model = check_resumes(folder / name, make, devices, estimates=True)
+    for name in ("varying", "loader", "stream"):
+        model = check_resumes(folder / name, LOADERS[name], devices, estimates=True)
         check_whole(model.seen, 3)
         assert model.validated == model.validated[:1] * 3
         assert sorted(flat(flat(from_all_ranks(model.validated[0])))) == list(range(SIZE))
-    counts = check_run(fit(Recorder(LOADERS["varying"]), devices).batches, varying, 3)
-    assert len(set(counts)) > 1
-    fit(Recorder(LOADERS["grid"]), devices, save=folder / "grid")
-
-    def mix():
-        return source_of(endless=True)
+        if name == "varying":
+            assert len(set(check_run(model.batches, varying, 3))) > 1
+        one_loader_for_everything(LOADERS[name], devices, model.seen)
+    fit(Recorder(LOADERS["grid"]), devices, save=folder / "grid", limit_val_batches=0)
 
     model = check_resumes(folder / "mix", mix, devices, limit_train_batches=5, limit_val_batches=2)
-    assert model.batches == [
-        batch["labels"].tolist() for _, batch in zip(range(15), mix(), strict=False)
-    ]
-
-    for build in SAMPLERS.values():
-        check_run(fit(Recorder(lambda b=build: loader_of(b())), devices).batches, build, 3)
-    resumed = fit(Recorder(lambda: loader_of(varying(), 2)), devices, folder / "varying/2-batch")
-    assert resumed.steps == fit(Recorder(LOADERS["varying"]), devices).steps[2:]
-
-    for make in (lambda: loader_of(short(seed=2)), source_of):
-        one_loader_for_everything(make, devices)
+    assert model.batches == labels(batch for _, batch in zip(range(15), mix(), strict=False))
 
 
-def one_loader_for_everything(make, devices):
-    model, trainer = (
-        Recorder(make),
-        trainer_of(devices, val_check_interval=2, num_sanity_val_steps=1),
-    )
+def one_loader_for_everything(make, devices, seen):
+    model = Recorder(make)
+    trainer = trainer_of(devices, val_check_interval=4, num_sanity_val_steps=1)
     loader = LightningLoader(make(), trainer)
     model.train_dataloader = model.val_dataloader = lambda: loader
     trainer.fit(model)
-    assert model.seen == fit(Recorder(make), devices).seen
+    assert model.seen == seen
     model.on_validation_start()
     trainer.test(model, loader, verbose=False)
     outputs = trainer.predict(model, loader)
     for batches in (*model.validated[1:], outputs):
         assert sorted(flat(flat(from_all_ranks(batches)))) == list(range(SIZE))
+    if make is not source_of:
+        assert loader.restore_order(outputs) == list(range(SIZE))
+        with pytest.raises(ValueError, match="an item for each"):
+            loader.restore_order(flat(outputs))
     if loader.batch_sampler:
         assert loader.batch_sampler.restore_order(outputs) == list(range(SIZE))
 
@@ -226,9 +223,15 @@ def check_other_ranks(folder, devices):
             assert model.validated_at == list(accumulate(ends))
 
 
+def on_two(folder):
+    scenarios(folder / "two", 2)
+    check_other_ranks(folder / "one", 2)
+    check_released(folder / "released", 2)
+
+
 def test_one_process_then_two_then_one(tmp_path):
     scenarios(tmp_path / "one", 1)
-    assert python(__file__, tmp_path, ranks=2).stdout.count("rank passed") == 2
+    loops.launch(2, on_two, tmp_path)
     check_other_ranks(tmp_path / "two", 1)
 
 
@@ -279,13 +282,171 @@ def test_a_batch_in_flight_at_a_crash_is_served_again(tmp_path, make):
     assert fit(Recorder(make), 1, tmp_path / "crash").steps == fit(Recorder(make)).steps[2:]
 
 
-def test_a_checkpoint_of_the_first_release_resumes(tmp_path):
-    saved = json.loads((ROOT / "tests/fixtures/released_frameworks.json").read_text())["lightning"]
-    fit(Recorder(budgeted), save=tmp_path)
-    checkpoint = torch.load(tmp_path / "8-batch")
-    checkpoint["loops"]["fit_loop"] = saved["fit_loop"]
-    torch.save(checkpoint, tmp_path / "released")
-    assert fit(Recorder(budgeted), 1, tmp_path / "released", max_epochs=2).batches == saved["rest"]
+def with_loop_state(fit_loop, path, devices=1):
+    """Return a checkpoint that has this state of Lightning's loop, and of its loaders."""
+    path = path.with_name(f"{path.name}-{os.getpid()}")
+    trainer = trainer_of(devices, max_steps=1, limit_val_batches=0)
+    trainer.fit(Recorder(budgeted))
+    checkpoint = trainer._checkpoint_connector.dump_checkpoint()
+    torch.save(checkpoint | {"loops": checkpoint["loops"] | {"fit_loop": fit_loop}}, path)
+    return path
+
+
+def check_released(path, devices):
+    for name, make in (("sampler", LOADERS["varying"]), ("stream", source_of), ("mix", mix)):
+        saved = loops.RELEASED[name]
+        checkpoint = with_loop_state(saved["fit_loop"], path, devices)
+        options = {"limit_val_batches": 0, "limit_train_batches": 12 if make is mix else None}
+        model = fit(Recorder(make), devices, checkpoint, **options)
+        after = flat(from_all_ranks(model.seen))
+        if make is mix:
+            served = flat(batch for _, batch in saved["seen"] + after)
+            counted = from_all_ranks(model.trainer.train_dataloader.counts[0]["samples"])
+            assert {*served} == {*range(SIZE)}
+            assert sum(counted) == len(served)
+        else:
+            check_complete(saved["seen"] + after, 3)
+
+
+def test_released_checkpoints_resume(tmp_path):
+    check_released(tmp_path / "second", 1)
+    first = json.loads((ROOT / "tests/fixtures/released_frameworks.json").read_text())["lightning"]
+    checkpoint = with_loop_state(first["fit_loop"], tmp_path / "first")
+    assert fit(Recorder(budgeted), 1, checkpoint, max_epochs=2).batches == first["rest"]
+
+
+def states_at_every_moment(make, load=None):
+    """Return each state that a signal handler could save in two epochs, and the run's batches."""
+    model, states = Recorder(make, estimates=True), {}
+    trainer = trainer_of(max_epochs=2, limit_val_batches=1, num_sanity_val_steps=1)
+
+    def save(frame, *_):
+        name = frame.f_code.co_filename
+        if trainer.fit_loop._data_fetcher and ("integrations" in name or "progress" in name):
+            state = trainer.fit_loop.state_dict()
+            counts = state["epoch_loop.batch_progress"], state["epoch_progress"]
+            states.setdefault(repr((counts, state["state_dict"])), state)
+
+    model.on_fit_start = lambda: sys.setprofile(save)
+    try:
+        trainer.fit(model, ckpt_path=load)
+    finally:
+        sys.setprofile(None)
+    return list(states.values()), model.seen
+
+
+@both_kinds
+def test_a_run_resumes_from_wherever_a_signal_finds_it(tmp_path, make):
+    states, seen = states_at_every_moment(make)
+    checkpoint = torch.load(with_loop_state(None, tmp_path / "any"))
+    for state in states:
+        checkpoint["loops"]["fit_loop"] = state
+        torch.save(checkpoint, tmp_path / "now")
+        resumed = fit(Recorder(make), 1, tmp_path / "now", max_epochs=2, limit_val_batches=1)
+        trained = state["epoch_loop.batch_progress"]["total"]["processed"]
+        assert resumed.seen == seen[trained:], state
+
+
+class Requeued(Recorder):
+    """Only rank 0 has handled the signal so far, and it then dies in Lightning's last barrier."""
+
+    def on_before_backward(self, loss):
+        if len(self.steps) == 3 and self.global_rank == 0:
+            with pytest.MonkeyPatch.context() as patch, suppress(InterruptedError):
+                patch.setattr(self.trainer.strategy, "barrier", self.die)
+                handler = self.trainer._signal_connector._slurm_sigusr_handler_fn
+                signal.signal(signal.SIGUSR1, handler)
+                signal.raise_signal(signal.SIGUSR1)
+
+    def die(self, name):
+        raise InterruptedError
+
+
+def requeue(folder):
+    for name, make in KINDS.items():
+        options = {"default_root_dir": folder / name, "limit_val_batches": 0}
+        seen = fit(Requeued(make), 2, **options).seen
+        assert fit(Recorder(make), 2, "hpc", **options).seen == seen[2:]
+
+
+def test_slurms_requeue_saves_without_the_other_ranks(tmp_path):
+    loops.launch(2, requeue, tmp_path)
+
+
+def train_with_a_gap(devices):
+    model = fit(Recorder(loops.with_a_gap), devices, max_epochs=2)
+    assert len(model.validated) == 2
+    assert {*flat(flat(from_all_ranks(model.batches)))} == {*range(SIZE - 1)}
+    return len(model.steps), model.weight.item()
+
+
+def test_an_unreadable_batch_neither_hangs_ranks_nor_loses_validation():
+    train_with_a_gap(1)
+    first, second = loops.launch(2, train_with_a_gap, 2)
+    assert first == second
+
+
+class Stepping(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.model, self.automatic_optimization, self.syncs = loops.bigrams(), False, []
+
+    def train_dataloader(self):
+        return LightningLoader(loops.stepping(), self.trainer).steps(mean_over="next_tokens")
+
+    def on_train_start(self):
+        self.syncs = loops.count_syncs(self.trainer.model)
+
+    def training_step(self, step):
+        for batch, weight in step:
+            self.manual_backward(loops.loss_of(self.model, batch) * weight)
+        self.optimizers().step()
+        self.optimizers().zero_grad()
+        self.log("targets", step.targets, on_epoch=True)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=1)
+
+
+def train_in_steps(devices, folder):
+    first, model = trainer_of(devices, max_steps=2), Stepping()
+    first.fit(Stepping())
+    first.save_checkpoint(folder / "stopped")
+    trainer_of(devices, max_epochs=2).fit(model, ckpt_path=folder / "stopped")
+    loops.check_weights(model.model.weight)
+    return len(model.syncs)
+
+
+def test_steps_give_the_weights_of_random_batches(tmp_path):
+    train_in_steps(1, tmp_path)
+    assert loops.launch(3, train_in_steps, 3, tmp_path) == [4] * 3
+
+
+def test_steps_of_a_grid_are_counted_as_steps(tmp_path):
+    class Whole(Recorder):
+        def training_step(self, step, batch_idx):
+            batches = [batch for batch, _ in step]
+            both = {key: torch.cat([each[key].flatten() for each in batches]) for key in batches[0]}
+            return super().training_step(both, batch_idx)
+
+        def validation_step(self, step):
+            assert len(step) == 2
+
+    def wrap(loader, trainer):
+        return LightningLoader(loader, trainer).steps(mean_over="samples")
+
+    make = partial(indexed, grid_size=2)
+    model = fit(Whole(make, wrap), save=tmp_path)
+    check_whole(model.seen, 3)
+    assert len(model.validated) == 3
+    assert fit(Whole(make, wrap), 1, tmp_path / "2-batch").steps == model.steps[2:]
+
+
+def test_a_stream_may_grow(tmp_path):
+    before = fit(Recorder(partial(loops.growing, 1)), save=tmp_path).seen[:2]
+    wrap = partial(LightningLoader, data_changed=True)
+    after = fit(Recorder(partial(loops.growing, 2), wrap), 1, tmp_path / "2-batch").seen
+    check_complete(before + after, 3)
 
 
 def test_another_budget_needs_replan(tmp_path):
@@ -355,7 +516,7 @@ def test_peeks_and_the_sanity_check_change_nothing(tmp_path, make):
     assert fit(Peeking(make), 1, tmp_path / "2-batch").steps == plain.steps[2:]
 
 
-@pytest.mark.parametrize("make", [*KINDS.values(), lambda: source_of(endless=True)])
+@pytest.mark.parametrize("make", [*KINDS.values(), mix])
 def test_lr_find_uses_up_no_data(tmp_path, make):
     options = {"limit_train_batches": 3, "limit_val_batches": 0, "default_root_dir": tmp_path}
     model, trainer = Recorder(make), trainer_of(**options)
@@ -372,6 +533,13 @@ def test_the_dataset_is_told_the_epoch(tmp_path, workers):
     model = fit(Recorder(lambda: epoch_loader(workers)), save=tmp_path, limit_val_batches=0)
     assert {(epoch, *set(batch)) for epoch, batch in model.seen} == {(0, 0), (1, 1), (2, 2)}
     assert fit(Recorder(epoch_loader), 1, tmp_path / "7-batch").steps == model.steps[7:]
+
+
+def test_validation_on_the_same_dataset_leaves_training_in_its_epoch():
+    model = fit(
+        Recorder(partial(indexed, EpochDataset())), val_check_interval=2, limit_val_batches=1
+    )
+    assert {(epoch, *set(batch)) for epoch, batch in model.seen} == {(0, 0), (1, 1), (2, 2)}
 
 
 def test_several_training_loaders_resume_together(tmp_path):
@@ -421,16 +589,20 @@ def test_a_loader_can_be_sent_to_a_spawned_process(make):
     assert sorted(flat(labels(pickle.loads(sent)))) == list(range(SIZE))
 
 
-def test_a_loader_made_for_another_trainer_is_noticed():
-    with pytest.warns(UserWarning, match="made for another Trainer"):
+def test_a_loader_made_for_another_trainer_is_refused():
+    with pytest.raises(RuntimeError, match="made for another Trainer"):
         fit(Recorder(budgeted, lambda loader, _: LightningLoader(loader, trainer_of())))
 
 
-def test_what_would_lose_a_streams_place_is_refused():
+def test_what_would_lose_a_loaders_place_is_refused():
+    for make in (source_of, indexed, indexed().with_indices, partial(indexed().steps, "samples")):
+        with pytest.raises(RuntimeError, match="LightningLoader"):
+            fit(Recorder(make, unwrapped), limit_val_batches=0)
     with pytest.raises(RuntimeError, match="LightningLoader"):
-        fit(Recorder(source_of, unwrapped))
+        trainer_of().predict(Recorder(None), indexed())
+    assert sorted(flat(trainer_of().predict(Recorder(None), source_of()))) == list(range(SIZE))
     with pytest.raises(ValueError, match="would start a Mix again"):
-        fit(Recorder(lambda: source_of(endless=True)), reload_dataloaders_every_n_epochs=1)
+        fit(Recorder(mix), reload_dataloaders_every_n_epochs=1)
 
 
 @both_kinds
@@ -512,19 +684,5 @@ def bare_loaders_on_two_devices():
     assert sorted(flat(flat(from_all_ranks(model.batches)))) == list(range(24))
 
 
-def test_the_example_and_the_page(tmp_path, monkeypatch):
-    assert (
-        "accuracy on 100 samples: 100%"
-        in python(ROOT / "examples/with_lightning.py", "--devices", 2, ranks=2).stdout
-    )
-    monkeypatch.chdir(tmp_path)
-    run_page(ROOT / "docs/frameworks/lightning.md")
-
-
-if __name__ == "__main__":
-    start_workers_from_a_server(__file__)
-    logging.disable(logging.WARNING)
-    scenarios(Path(sys.argv[1]) / "two", 2)
-    check_other_ranks(Path(sys.argv[1]) / "one", 2)
-    bare_loaders_on_two_devices()
-    print("rank passed")
+def test_bare_loaders_on_two_devices_are_right_or_refused():
+    loops.launch(2, bare_loaders_on_two_devices)

@@ -12,16 +12,24 @@ from torch.utils.data import DataLoader
 from omniloader import DistributedBatchSampler
 from omniloader.integrations.accelerate import AccelerateLoader
 from omniloader.integrations.fabric import FabricLoader
-from tests.helpers import flat, python
-from tests.integrations.common import LOADERS, SIZE, from_all_ranks, loader_of, source_of, varying
-from tests.integrations.loops import labels
+from tests.helpers import flat
+from tests.integrations.common import (
+    LOADERS,
+    SIZE,
+    from_all_ranks,
+    indexed,
+    loader_of,
+    source_of,
+    varying,
+)
+from tests.integrations.loops import labels, launch
 from tests.integrations.test_lightning import Recorder, trainer_of
 
 SIZES = {"data_parallel_size": 2, "tensor_parallel_size": 2}
 
 
 def test_processes_that_share_a_model_get_the_same_batches():
-    assert python(__file__, ranks=4).stdout.count("rank passed") == 4
+    launch(4, under_each_framework)
 
 
 def check_shares(batches):
@@ -31,7 +39,7 @@ def check_shares(batches):
 
 
 def check_wrapper(wrap):
-    for make in (LOADERS["varying"], source_of):
+    for make in (LOADERS["varying"], indexed, source_of):
         loader, resumed, batches = wrap(make()), wrap(make()), []
         for batch in loader:
             batches.append(batch["labels"].tolist())
@@ -44,6 +52,7 @@ def check_wrapper(wrap):
     for sharded in (
         loader_of(DistributedBatchSampler(varying())),
         source_of(group=dist.group.WORLD),
+        indexed(num_replicas=4),
     ):
         with pytest.raises(ValueError, match="only 2 data-parallel ranks"):
             wrap(sharded)
@@ -55,7 +64,7 @@ class SharedRecorder(Recorder):
 
 
 def under_lightning():
-    for make in (LOADERS["varying"], source_of):
+    for make in (LOADERS["varying"], indexed, source_of):
         model = SharedRecorder(make)
         trainer_of(4, max_epochs=1, strategy=ModelParallelStrategy(**SIZES)).fit(model)
         check_shares([step.batch for step in model.steps])
@@ -74,13 +83,14 @@ def under_accelerate():
     config = ParallelismConfig(dp_shard_size=2, tp_size=2)
     accelerator.state.parallelism_config = config  # its constructor takes this only with GPUs
     check_wrapper(lambda loader: AccelerateLoader(loader, accelerator))
+    with pytest.raises(RuntimeError, match="AccelerateLoader"):
+        list(accelerator.prepare(indexed()))
     mesh = config.build_device_mesh("cpu")
     (rank,) = prepare_data_loader(DataLoader(range(2)), torch_device_mesh=mesh)
     assert AccelerateLoader(LOADERS["varying"](), accelerator).batch_sampler.rank == rank
 
 
-if __name__ == "__main__":
+def under_each_framework():
     under_accelerate()
     under_fabric()
     under_lightning()
-    print("rank passed")

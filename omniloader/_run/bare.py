@@ -1,0 +1,48 @@
+"""Refusing a loader that a framework has been given without its wrapper, where that goes wrong."""
+
+import inspect
+import sys
+from collections.abc import Sized
+from typing import Any
+
+from omniloader._run.guards import _frame as frame
+
+
+def check_lightning(loader: object) -> None:
+    """Refuse to be trained on by Lightning, or to be evaluated on with a length."""
+    fit_loop = frame(".loops.fit_loop", "setup_data").get("self")
+    trained_on = getattr(fit_loop and fit_loop._combined_loader, "flattened", ())
+    is_checked = frame(".data_connector", "_check_dataloader_iterable").get("dataloader") is loader
+    if (is_checked and (fit_loop or isinstance(loader, Sized))) or any(map(_is_ours, trained_on)):
+        raise RuntimeError(
+            "Lightning reads a length only once, reads ahead and resumes by its own counters, so "
+            f"this {type(loader).__name__} would lose samples; give Lightning "
+            "omniloader.integrations.lightning.LightningLoader(loader, trainer), or its steps()"
+        )
+
+
+def check_accelerate(name: str) -> None:
+    """Refuse to take every process for a rank of its own if Accelerate's share a model."""
+    accelerate: Any = sys.modules.get("accelerate.state")
+    if (
+        accelerate
+        and accelerate.is_initialized()
+        and model_peers(accelerate.AcceleratorState()) > 1
+    ):
+        raise RuntimeError(
+            f"Accelerate's processes share a model, but this {name} would give each other batches; "
+            "use omniloader.integrations.accelerate.AccelerateLoader, or pass num_replicas and rank"
+        )
+
+
+def model_peers(state: Any) -> int:
+    """Return how many processes share a model and its batches, given an `AcceleratorState`."""
+    config, deepspeed = state.parallelism_config, state.deepspeed_plugin
+    peers = config.tp_size * config.cp_size if config else 1
+    return (deepspeed and deepspeed.get_value("tensor_parallel.autotp_size")) or peers
+
+
+def _is_ours(iterable: Any) -> bool:
+    """Say whether this is a single loop over a loader, such as `loader.steps(...)`, and running."""
+    is_running = inspect.isgenerator(iterable) and iterable.gi_running
+    return is_running and iterable.gi_frame.f_globals["__name__"].startswith("omniloader.")

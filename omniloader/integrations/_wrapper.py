@@ -1,0 +1,135 @@
+"""What the wrappers for Lightning, Fabric and Accelerate share."""
+
+from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any, TypeAlias, TypeVar
+
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.data import DataLoader
+
+from omniloader._run.indexed import IndexedFeed
+from omniloader._run.loop import FeedLoader
+from omniloader.integrations._ranked import Entry, entry_of, load_entry
+from omniloader.integrations._sampler_loader import SamplerLoader
+from omniloader.loading import Loader
+from omniloader.loading.steps import MeanOver, Step, steps_of
+
+T = TypeVar("T")
+Given: TypeAlias = FeedLoader | DataLoader[Any]
+Context: TypeAlias = Callable[[], AbstractContextManager[Any]]
+
+
+class Wrapper:
+    """Shows what it wraps. It is no `DataLoader` on purpose, because frameworks shard those."""
+
+    @property
+    def _loader(self) -> FeedLoader:
+        raise NotImplementedError
+
+    @property
+    def counts(self) -> dict[Any, dict[str, float]]:
+        """What this rank has served. Read it here, as the wrapper may use a copy of your loader."""
+        return self._loader.counts
+
+    @property
+    def batch_sampler(self) -> Any:
+        """This rank's part of a DataLoader's batch sampler, or else `None`."""
+        return loader.batch_sampler if isinstance(loader := self._loader, SamplerLoader) else None
+
+    @property
+    def stream(self) -> FeedLoader:
+        """This rank's loader, if its data is a stream."""
+        if isinstance(self._loader.feed, IndexedFeed):
+            raise AttributeError("a loader of indexed data has no stream")
+        return self._loader
+
+
+class LoopWrapper(Wrapper):
+    """For frameworks that leave the loop to the user. It puts the batches on the device."""
+
+    def __init__(
+        self, loader: FeedLoader, to_device: Callable[[Any], Any], data_changed: bool
+    ) -> None:
+        self._ranked, self._to_device, self._data_changed = loader, to_device, data_changed
+        if isinstance(loader, SamplerLoader):
+            self.dataset = loader.dataset
+
+    @property
+    def _loader(self) -> FeedLoader:
+        return self._ranked
+
+    @property
+    def epoch(self) -> int:
+        """The running epoch, or else the next one. After loading a checkpoint, loop from here."""
+        return self._loader.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of the next loop."""
+        self._loader.set_epoch(epoch)
+
+    def __len__(self) -> int:
+        """Return this rank's batches in the whole epoch, or with a step size, the epoch's steps."""
+        return self._loader.feed.length(self._loader.start)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (batch for _, batch in self.with_indices())
+
+    def with_indices(self) -> Iterator[tuple[list[Any], Any]]:
+        """Loop over `(indices, batch)`, as `Loader.with_indices` does."""
+        pairs = self._watched(self._loader.with_indices())
+        return ((indices, self._to_device(batch)) for indices, batch in pairs)
+
+    def map(self, fn: Callable[[Any], Any]) -> list[Any]:
+        """Return `fn`'s output for each sample in the dataset's order, as `Loader.map` does."""
+        if not isinstance(loader := self._loader, Loader):
+            raise TypeError("map needs a Loader; or use loader.batch_sampler.restore_order")
+        return loader.map(lambda batch: fn(self._to_device(batch)))
+
+    def skip(self, steps: int) -> None:
+        """Pass over the next `steps` steps without loading them. Call it on every process."""
+        self._loader.skip(steps)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the whole job's place after the last batch that the loop took."""
+        return entry_of(self._loader)
+
+    def load_state_dict(self, state: Entry) -> None:
+        """Make the next loop the rest of the saved epoch, on any number of ranks."""
+        load_entry(self._loader, state, self._data_changed)
+
+    def _steps(self, mean_over: MeanOver, model: Any, unfinished: Context) -> Iterator[Step]:
+        steps = self._watched(steps_of(self._loader, mean_over, model))
+        return (step.map(self._to_device).within(unfinished) for step in steps)
+
+    def _watched(self, items: Iterator[T]) -> Iterator[T]:
+        """A loop that trains on its first item and then stops is more than a look."""
+        for item in items:
+            with register_optimizer_step_post_hook(lambda *_: self._loader.keep_look()):
+                yield item
+            yield from items
+
+
+def deepspeed_boundary(model: Any) -> Context:
+    """Return a context in which `model`, if it is a DeepSpeed engine, only gathers gradients."""
+    if not hasattr(model, "set_gradient_accumulation_boundary"):
+        return nullcontext
+    check_no_accumulation(model.gradient_accumulation_steps())
+    return partial(switched_off, model.set_gradient_accumulation_boundary)
+
+
+def check_no_accumulation(count: int) -> None:
+    if count != 1:
+        raise ValueError(
+            f"gradient_accumulation_steps is {count}, so the framework would divide each loss "
+            "again; leave it at 1, and set the size of a step with the loader's step_size"
+        )
+
+
+@contextmanager
+def switched_off(switch: Callable[[bool], None]) -> Generator[None, None, None]:
+    switch(False)
+    try:
+        yield
+    finally:
+        switch(True)
