@@ -11,16 +11,8 @@ from pathlib import Path
 import torch
 from accelerate import Accelerator
 from torch import nn
-from torch.utils.data import DataLoader
 
-from omniloader import (
-    Budget,
-    SequenceDataset,
-    Shards,
-    StreamLoader,
-    TokenBudgetBatchSampler,
-    pad_collate,
-)
+from omniloader import Budget, Loader, Shards
 from omniloader.integrations.accelerate import AccelerateLoader
 
 
@@ -28,11 +20,8 @@ def read(shard):
     """Stand in for reading a file. Class 0 uses tokens 1 to 11, and class 1 tokens 9 to 19."""
     generator = torch.Generator().manual_seed(shard)
     for i, length in enumerate(torch.randint(3, 60, (100,), generator=generator).tolist()):
-        yield torch.randint(1, 12, (length,), generator=generator) + 8 * (i % 2), i % 2
-
-
-def length_of(sample):
-    return len(sample[0])
+        tokens = torch.randint(1, 12, (length,), generator=generator) + 8 * (i % 2)
+        yield {"input_ids": tokens, "labels": i % 2}
 
 
 def main():
@@ -44,27 +33,24 @@ def main():
     model = nn.EmbeddingBag(20, 2, padding_idx=0)
     model, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters(), lr=0.1))
 
-    stream = StreamLoader(Shards(range(4), read), Budget(512), length_of, collate_fn=pad_collate)
-    training = AccelerateLoader(stream, accelerator)
-    texts, labels = zip(*read(4), strict=True)
-    dataset = SequenceDataset(texts, labels)
-    sampler = TokenBudgetBatchSampler(range(len(dataset)), dataset.lengths, 512)
-    loader = DataLoader(dataset, batch_sampler=sampler, collate_fn=pad_collate)
-    held_out = AccelerateLoader(loader, accelerator)
+    training = AccelerateLoader(Loader(Shards(range(4), read), Budget(512), pad_id=0), accelerator)
+    samples = list(read(4))
+    held_out = AccelerateLoader(Loader(samples, Budget(512), pad_id=0), accelerator)
     if checkpoint.exists():
         accelerator.load_state(checkpoint)
 
     for epoch in range(training.epoch, 3):
-        for tokens, _, _, targets in training:
-            accelerator.backward(nn.functional.cross_entropy(model(tokens), targets))
+        for step in training.steps(mean_over="samples", model=model):
+            for batch, weight in step:
+                loss = nn.functional.cross_entropy(model(batch["input_ids"]), batch["labels"])
+                accelerator.backward(loss * weight)
             optimizer.step()
             optimizer.zero_grad()
-        accelerator.save_state(checkpoint)  # on every process; inside the loop above works as well
+        accelerator.save_state(checkpoint)  # inside the loop above works as well
         accelerator.print(f"trained epoch {epoch}")
 
-    with torch.no_grad():
-        outputs = [model(tokens).argmax(dim=1).tolist() for tokens, *_ in held_out]
-    hits = torch.tensor(held_out.batch_sampler.restore_order(outputs)) == torch.tensor(labels)
+    guesses = held_out.map(lambda batch: model(batch["input_ids"]).argmax(dim=1))
+    hits = torch.stack(guesses) == torch.tensor([sample["labels"] for sample in samples])
     accelerator.print(f"accuracy on {len(hits)} samples: {hits.float().mean():.0%}")
     accelerator.end_training()
 

@@ -8,9 +8,8 @@ import argparse
 import lightning
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
 
-from omniloader import SequenceDataset, ShuffledSampler, TokenBudgetBatchSampler, pad_collate
+from omniloader import Budget, Loader
 from omniloader.integrations.lightning import LightningLoader
 
 
@@ -20,11 +19,11 @@ class Classifier(lightning.LightningModule):
         self.votes = nn.Embedding(20, 2, padding_idx=0)
 
     def forward(self, batch):
-        tokens, lengths, _, _ = batch
-        return self.votes(tokens).sum(dim=1) / lengths[:, None]
+        lengths = batch["attention_mask"].sum(dim=1, keepdim=True)
+        return self.votes(batch["input_ids"]).sum(dim=1) / lengths
 
     def training_step(self, batch):
-        return nn.functional.cross_entropy(self(batch), batch[-1])
+        return nn.functional.cross_entropy(self(batch), batch["labels"])
 
     def configure_optimizers(self):
         optimizer = torch.optim.Adam(self.parameters())
@@ -34,10 +33,7 @@ class Classifier(lightning.LightningModule):
 
 
 def budgeted(texts, labels):
-    dataset = SequenceDataset(texts, labels)
-    order = ShuffledSampler(len(dataset))
-    sampler = TokenBudgetBatchSampler(order, dataset.lengths, 512, pool_size=100)
-    return DataLoader(dataset, batch_sampler=sampler, collate_fn=pad_collate)
+    return Loader({"input_ids": texts, "labels": labels}, Budget(512), pad_id=0)
 
 
 def main():
@@ -57,7 +53,7 @@ def main():
 
     held_out = LightningLoader(budgeted(texts[400:], labels[400:]), trainer)
     outputs = trainer.predict(model, held_out)
-    logits = held_out.batch_sampler.restore_order(outputs)
+    logits = held_out.restore_order(outputs)
     hits = torch.stack(logits).argmax(dim=1) == labels[400:]
     if trainer.is_global_zero:
         print(f"accuracy on {len(hits)} samples: {hits.float().mean():.0%}")
