@@ -361,7 +361,7 @@ def test_a_bare_loader_with_a_varying_count_is_refused(tmp_path):
 def test_a_bare_loader_is_refused_as_a_dataset(tmp_path):
     for loader in (indexed(), stream()):
         trainer = Trainer(Recorder(), arguments(tmp_path, max_steps=2), train_dataset=loader)
-        with pytest.raises(TypeError, match="makes its own batches|has no len"):
+        with pytest.raises(TypeError, match=r"makes its own batches|has no len"):
             trainer.train()
 
 
