@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sized
 from typing import Any
 
-from omniloader._run.guards import _frame as frame
+from omniloader._run.guards import frame
 
 
 def check_lightning(loader: object) -> None:

@@ -1,11 +1,13 @@
 """What the call stack tells about the framework that drives a sampler.
 
 A framework that is about to lose data gives a sampler no sign of it through any public hook.
-Its frames are on the stack, though, so this module, and no other, reads framework internals from
-the stack. It imports no framework. Should one rename a function, the check that looks for it finds
-nothing and stays silent; the tests run each check against the real framework.
+Its frames are on the stack, though, so these checks read framework internals from there. They
+import no framework. Should one rename a function, the check that looks for it finds nothing and
+stays silent; the tests run each check against the real framework.
 
-Guards only warn or raise, except for the functions that say what they change and why.
+Guards only warn or raise, except for three that a bare batch sampler needs under torch's own
+loaders: `prefetch_lead`, `stateful_loader_snapshots` and `stateful_loader_replay`. No result of a
+`Loader` depends on them. `tests/sampling/test_epochs.py` runs the programs that need them.
 """
 
 import inspect
@@ -29,31 +31,15 @@ _USE_WRAPPER = "use omniloader.integrations (see the docs page of your framework
 def trainer_reads_len() -> bool:
     """Say whether the caller is a trainer that will hold every epoch to this length."""
     return bool(
-        _frame(_LIGHTNING, "setup_data")
-        or _frame(_LIGHTNING_EVALUATION, "setup_data")
-        or _frame(_TRAINER, "set_initial_training_values")
+        frame(_LIGHTNING, "setup_data")
+        or frame(_LIGHTNING_EVALUATION, "setup_data")
+        or frame(_TRAINER, "set_initial_training_values")
     )
-
-
-def estimates_steps() -> bool:
-    """Say whether Lightning is reading a length for `estimated_stepping_batches`.
-
-    This changes results. A schedule is made from that length, so it must hold for every epoch.
-    """
-    return bool(_frame(".trainer.trainer", "estimated_stepping_batches"))
-
-
-def lightning_fetcher() -> object:
-    """Return the part of Lightning that is asking a loader for an iterator, if one is.
-
-    This changes results. It tells training from validation, or a peek, on the same loader.
-    """
-    return _frame(".loops.fetchers", "__iter__", "__next__").get("self")
 
 
 def check_resume(start: int) -> None:
     """Refuse, while Lightning sets up its loaders, a mid-epoch resume that they will not follow."""
-    fit_loop = _frame(_LIGHTNING, "setup_data").get("self")
+    fit_loop = frame(_LIGHTNING, "setup_data").get("self")
     if fit_loop and not fit_loop._combined_loader_states_to_load:
         _check_lightning_position(fit_loop, start)
 
@@ -78,12 +64,12 @@ def stateful_loader_replay() -> Replay | None:
 
     This changes results. Without it, a resumed run would gain or lose an epoch.
     """
-    state = _frame(_STATEFUL, "__init__").get("next_iter_state")
+    state = frame(_STATEFUL, "__init__").get("next_iter_state")
     if not state:
         return None
     finished = bool(state.get("_iterator_finished"))
     # Lightning moves on to the next epoch by itself, and says so only after it has called iter().
-    is_lightning = _frame(_LIGHTNING, "setup_data", "run")
+    is_lightning = frame(_LIGHTNING, "setup_data", "run")
     return Replay(state.get("_steps_since_snapshot", 0), finished, not (finished or is_lightning))
 
 
@@ -92,7 +78,7 @@ def prefetch_lead(of: object = None) -> int:
 
     This decides when a pass counts as ended: when the loop has its last batch, not the workers.
     """
-    loader: Any = _frame("dataloader", "_try_put_index").get("self")
+    loader: Any = frame("dataloader", "_try_put_index").get("self")
     if loader is None or (of is not None and loader._sampler_iter is not of):
         return 0
     return int(loader._prefetch_factor * loader._num_workers)
@@ -103,13 +89,13 @@ def stateful_loader_snapshots() -> bool:
 
     Such a state also records the ranks and settings, because the loader may replay batches.
     """
-    return bool(_frame(_STATEFUL, "_get_main_state"))
+    return bool(frame(_STATEFUL, "_get_main_state"))
 
 
 def framework_shards() -> bool:
     """Say whether Accelerate or Lightning looks after the ranks. `check_pass` checks those."""
     dealers = ("__iter__", "_iter_with_no_split", "_iter_with_split")
-    return bool(_frame(_ACCELERATE, *dealers) or _frame(_LIGHTNING, "setup_data", "run"))
+    return bool(frame(_ACCELERATE, *dealers) or frame(_LIGHTNING, "setup_data", "run"))
 
 
 def check_pass(this: Pass, promised: int | None, shards: int, resumed_epoch: int) -> None:
@@ -120,14 +106,14 @@ def check_pass(this: Pass, promised: int | None, shards: int, resumed_epoch: int
     """
     _check_dealing(this, shards)
     _check_skipping(this)
-    if this.epoch < resumed_epoch and _frame(_FABRIC, "__iter__"):
+    if this.epoch < resumed_epoch and frame(_FABRIC, "__iter__"):
         raise RuntimeError(
             f"the sampler was resumed in epoch {resumed_epoch}, but Fabric counts from 0 and has "
             f"set it to epoch {this.epoch}; instead of fabric.setup_dataloaders(loader), use "
             "omniloader.integrations.fabric.FabricLoader"
         )
-    fit_loop = _frame(_LIGHTNING, "run").get("self")
-    if promised is None or not (fit_loop or _frame(_TRAINER, "train")):
+    fit_loop = frame(_LIGHTNING, "run").get("self")
+    if promised is None or not (fit_loop or frame(_TRAINER, "train")):
         return
     if this.length != promised:
         raise RuntimeError(
@@ -152,7 +138,7 @@ def check_dispatch(shards: int) -> None:
 
 def check_omni_sampler(shards: int, assumed_alone: bool) -> None:
     """Refuse an `OmniSampler` that would be sharded twice, or not at all."""
-    is_wrapped = _frame(_LIGHTNING_SHARDING, "reset", "__getitem__")
+    is_wrapped = frame(_LIGHTNING_SHARDING, "reset", "__getitem__")
     is_dealt = is_wrapped or _dealer() is not None or _dispatches()
     if is_dealt and shards > 1:
         raise RuntimeError(
@@ -165,7 +151,7 @@ def check_omni_sampler(shards: int, assumed_alone: bool) -> None:
 
 def check_stream(loader: object) -> None:
     """Refuse a bare `StreamLoader` as Lightning's training data."""
-    fit_loop = _frame(_LIGHTNING, "setup_data").get("self")
+    fit_loop = frame(_LIGHTNING, "setup_data").get("self")
     if fit_loop and loader in fit_loop._combined_loader.flattened:
         raise RuntimeError(
             "Lightning reads ahead and saves only rank 0's state, so a resumed StreamLoader would "
@@ -173,25 +159,14 @@ def check_stream(loader: object) -> None:
         )
 
 
-def check_trainer(trainer: object) -> None:
-    """Warn of a `LightningLoader` that another trainer than its own is about to train on."""
-    fit_loop = _frame(_LIGHTNING, "setup_data").get("self")
-    if fit_loop and fit_loop.trainer is not trainer:
-        warnings.warn(
-            "this LightningLoader was made for another Trainer, so it will neither reshuffle nor "
-            "resume; make a new one for each Trainer, or return it from train_dataloader()",
-            stacklevel=3,
-        )
-
-
 def _dealer() -> Any:
     """Return the part of Accelerate that is dealing batches to several processes, if one is."""
-    dealer: Any = _frame(_ACCELERATE, "_iter_with_no_split", "_iter_with_split").get("self")
+    dealer: Any = frame(_ACCELERATE, "_iter_with_no_split", "_iter_with_split").get("self")
     return dealer if dealer is not None and dealer.num_processes > 1 else None
 
 
 def _dispatches() -> bool:
-    loader = _frame(_ACCELERATE, "__iter__", having="slice_fn").get("self")
+    loader = frame(_ACCELERATE, "__iter__", having="slice_fn").get("self")
     return loader is not None and loader.state.num_processes > 1
 
 
@@ -223,14 +198,14 @@ def _check_dealing(this: Pass, shards: int) -> None:
 
 
 def _check_skipping(this: Pass) -> None:
-    if not getattr(_frame(_ACCELERATE, "__iter__").get("self"), "skip_batches", 0):
+    if not getattr(frame(_ACCELERATE, "__iter__").get("self"), "skip_batches", 0):
         return
     if this.start:
         raise RuntimeError(
             "the sampler has restored its own position, and skip_first_batches would skip as "
             "many batches again; use only one of them"
         )
-    loader = _frame(_ACCELERATE, "__iter__", having="iteration").get("self")
+    loader = frame(_ACCELERATE, "__iter__", having="iteration").get("self")
     if loader is not None and loader.iteration != this.epoch:
         raise RuntimeError(
             f"Accelerate is resuming epoch {loader.iteration}, but its set_epoch has not reached "
@@ -260,15 +235,15 @@ def _check_lightning_sharding(fit_loop: Any, shards: int) -> None:
         )
 
 
-def _frame(module: str, *functions: str, having: str = "__class__") -> dict[str, Any]:
+def frame(module: str, *functions: str, having: str = "__class__") -> dict[str, Any]:
     """Return the variables of the nearest running call to one of `module`'s `functions`."""
-    frame = inspect.currentframe()
-    while frame is not None:
+    call = inspect.currentframe()
+    while call is not None:
         if (
-            frame.f_code.co_name in functions
-            and frame.f_globals.get("__name__", "").endswith(module)
-            and hasattr(frame.f_locals.get("self"), having)
+            call.f_code.co_name in functions
+            and call.f_globals.get("__name__", "").endswith(module)
+            and hasattr(call.f_locals.get("self"), having)
         ):
-            return dict(frame.f_locals)
-        frame = frame.f_back
+            return dict(call.f_locals)
+        call = call.f_back
     return {}

@@ -10,7 +10,7 @@ import math
 from collections.abc import Sized
 from typing import Any
 
-from omniloader._run.guards import _frame as frame
+from omniloader._run.guards import frame
 from omniloader.integrations._ranked import Entry
 
 
