@@ -23,10 +23,14 @@ from omniloader import (
 )
 from omniloader.attention import check_model, check_packing, padding_fault
 from omniloader.collate.default import default_collator
-from omniloader.integrations._attention import use_packed_attention
+from omniloader.integrations.transformers import BatchSamplerTrainer, use_packed_attention
+from tests.integrations.trainers import IS_RECENT, arguments
 from tests.ranks import on_ranks
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore"),
+    pytest.mark.skipif(not IS_RECENT, reason="use_packed_attention needs transformers 5"),
+]
 
 SMALL = {
     "vocab_size": 50,
@@ -57,6 +61,8 @@ ENCODERS = {
 }
 ROTARY = {"position_embedding_type": "rotary"}
 TEXTS = [[(7 * n + i * i) % 46 + 4 for i in range(n)] for n in (60, 1, 40, 5, 5)]
+TAGGED = [{"input_ids": text, "labels": [token % 2 for token in text]} for text in TEXTS]
+TAGS = [tag for row in TAGGED for tag in row["labels"]]
 
 
 def tiny(name, auto=None, **options):
@@ -225,10 +231,9 @@ def test_twenty_packs_compile_once(name):
 
 def wrapped_gradients():
     """Return the gradients of one step of packs under each wrapper."""
-    tagged = [row | {"labels": [token % 2 for token in row["input_ids"]]} for row in rows()]
     found = []
     for wrap in (DistributedDataParallel, fully_shard):
-        steps = Loader(tagged, Packs(60), step_size=5, causal=False).steps
+        steps = Loader(TAGGED, Packs(60), step_size=5, causal=False).steps
         with pytest.raises(ValueError, match="RobertaForTokenClassification gives a sample other"):
             next(steps(mean_over="labels", model=wrap(tiny("roberta"))))
         use_packed_attention(model := tiny("roberta"))
@@ -243,9 +248,48 @@ def wrapped_gradients():
 
 def test_steps_check_and_train_a_wrapped_model():
     model = tiny("roberta")
-    cross_entropy(apart(model), torch.tensor([t % 2 for text in TEXTS for t in text])).backward()
+    cross_entropy(apart(model), torch.tensor(TAGS)).backward()
     expected = [weight.grad for weight in model.parameters()]
     assert_close(on_ranks(2, wrapped_gradients), [[expected] * 2] * 2)
+
+
+def trainer_on_packs(model, samples, folder, collator=None):
+    options = {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0, "max_steps": 1}
+    return BatchSamplerTrainer(
+        model,
+        arguments(folder, per_device_train_batch_size=len(samples), **options),
+        collator or PackedCollator(causal=False),
+        samples,
+        train_batch_sampler=Packs(64),
+    )
+
+
+@pytest.mark.parametrize("name", ENCODERS)
+def test_the_trainer_takes_an_encoders_own_step_on_packs(name, tmp_path):
+    model = tiny(name)
+    cross_entropy(apart(model), torch.tensor(TAGS)).backward()
+    expected = [w if w.grad is None else w - w.grad for w in model.parameters()]
+    use_packed_attention(model := tiny(name))
+    trainer_on_packs(model, TAGGED, tmp_path).train()
+    assert_close(list(model.parameters()), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "auto", "causal"),
+    [
+        *((name, None, False) for name in ("roberta", "xlm-roberta", "modernbert", "esm")),
+        ("deberta-v2", hf.AutoModelForTokenClassification, False),
+        ("bert", None, True),
+        ("bert", hf.AutoModelForSequenceClassification, False),
+        ("llama", hf.AutoModelForSequenceClassification, True),
+    ],
+    ids=str,
+)
+def test_the_trainer_refuses_other_packs_before_the_first_step(name, auto, causal, tmp_path):
+    trainer = trainer_on_packs(tiny(name, auto), TAGGED, tmp_path, PackedCollator(causal=causal))
+    with pytest.raises(ValueError, match=r"do not pack this model|need causal=False"):
+        trainer.train()
+    assert_close(trainer.model.state_dict(), tiny(name, auto).state_dict())
 
 
 def test_qwen2_vl_keeps_the_positions_of_its_images():
