@@ -44,6 +44,8 @@ class Pack:
     @cached_property
     def is_token(self) -> Array:
         """Where the row holds a sample's own token, and not padding."""
+        if not (self.tail or self._rounds):
+            return np.ones(self.width, bool)
         runs = np.column_stack([self.lengths, self.gaps]).ravel()
         runs[-1] += self.tail
         return (np.arange(len(runs)) % 2 == 0).repeat(runs)

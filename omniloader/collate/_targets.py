@@ -30,16 +30,20 @@ def targets(
         cause = "causal=True" if causal else "a loss mask"
         names = " and ".join(map(repr, [key, *masks]))
         raise ValueError(f"{cause} needs one entry for each token in {names}")
-    hidden = np.zeros_like(real)
+    hidden = np.zeros(real.shape, bool)
     for mask in masks.values():
         hidden |= (mask == 0).numpy(force=True)
     if key == "shift_labels":
         hidden = np.roll(hidden & real & ~first, -1, axis=1)
     elif causal:
         hidden |= first
-    cells = torch.from_numpy(np.flatnonzero(hidden | ~real)).to(labels.device)
+    hidden = (hidden | ~real).reshape(real.shape + (1,) * (labels.ndim - 2))
+    if labels.is_cpu and not labels.is_floating_point():  # NumPy takes half the time
+        return torch.from_numpy(
+            np.where(hidden, IGNORE_INDEX, labels.numpy().astype(np.int64, copy=False))
+        )
     wide = labels if labels.is_floating_point() else labels.long()
-    return wide.flatten(0, 1).index_fill(0, cells, IGNORE_INDEX).view(labels.shape)
+    return wide.masked_fill(torch.from_numpy(hidden).to(labels.device), IGNORE_INDEX)
 
 
 def filled_mask(flags: list[Any], lengths: list[int]) -> list[Any]:

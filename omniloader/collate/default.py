@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from omniloader._core.policies import Policy, limits_of
@@ -83,13 +84,15 @@ class DefaultCollator:
             samples = [{"input_ids": sample} for sample in samples]
         columns, is_dict = named_columns(samples), isinstance(samples[0], Mapping)
         main = self._main_key(samples[0], columns)
-        tokens = main if main is not None and _holds_ids(columns[main]) else None
-        tokens = "input_ids" if "input_ids" in columns else tokens
+        if "input_ids" in columns:
+            tokens: Any = "input_ids"
+        else:
+            tokens = main if main is not None and _holds_ids(columns[main]) else None
         self._check_effect(columns, tokens, is_dict)
         if is_dict:
             columns = self._named_for_models(columns, tokens)
         if self.packed:
-            return self._pack(columns, main)
+            return self._pack(columns, main, tokens)
         if is_dict:
             return self._pad_dicts(columns, tokens)
         return self._padder(columns, tokens, masks=True)(samples)
@@ -128,7 +131,7 @@ class DefaultCollator:
             columns[name] = filled_mask(columns[name], _lengths(columns, tokens))
         return columns
 
-    def _pack(self, columns: _Columns, main: Any) -> Any:
+    def _pack(self, columns: _Columns, main: Any, tokens: Any) -> Any:
         if main is None:
             raise ValueError(f"cannot tell which of {list(columns)} to pack; name it with length=")
         batch = PackedCollator(
@@ -138,7 +141,7 @@ class DefaultCollator:
             multiple_of=int(self.regime.padded_length(1)),
             rules=_image_rules(columns),
         )(_samples_of(columns))
-        if _holds_ids(columns[main]):
+        if main == tokens and batch[main].dtype != torch.int64:
             batch[main] = batch[main].long()
         return batch
 

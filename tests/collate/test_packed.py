@@ -48,6 +48,11 @@ def test_masked_labels_are_ignored():
     assert packed([sample])["labels"] == [[-100, -100, 7]]
 
 
+def test_float_labels_are_hidden_too():
+    sample = {"input_ids": [5, 6], "labels": [[0.5, 1.0]] * 2, "completion_mask": [0, 1]}
+    assert packed([sample], causal=False)["labels"] == [[[-100, -100], [0.5, 1]]]
+
+
 def test_no_segment_is_empty():
     samples = [{"input_ids": [1] * n} for n in (3, 0, 5)]
     assert packed(samples, pad_to=8)["cu_seq_lens_q"] == [0, 3, 8]
