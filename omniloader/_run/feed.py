@@ -44,6 +44,10 @@ class Slot(NamedTuple):
 class Fetch(Protocol):
     """The part of a feed that runs in the workers, so it must be small and picklable."""
 
+    @property
+    def is_pure(self) -> bool:
+        """Whether it is known to draw no random numbers."""
+
     def __call__(self, samples: list[Any], epoch: int | None) -> list[Any]:
         """Return the real samples of a job. Without an `epoch`, the dataset keeps its own."""
 

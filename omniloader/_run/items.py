@@ -27,6 +27,8 @@ class DatasetReader:
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
+        # A subclass may augment, so it does not inherit the mark.
+        self.is_pure = type(dataset) in (list, tuple) or "_is_pure" in vars(type(dataset))
         self._epoch: int | None = None
 
     def __call__(self, samples: list[Any], epoch: int | None) -> list[Any]:

@@ -10,8 +10,9 @@ import pickle
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -56,8 +57,7 @@ class Work(Dataset[Any]):
         """Return the batch, and the positions in `job` of the samples that are `None`."""
         if not job.samples:
             return None, []
-        # An odd step gives every batch of an epoch another seed.
-        with seeded((_first_seed(self.seed, epoch or 0) + job.number * 0x9E3779B1) % 2**32):
+        with nullcontext() if self._is_pure else seeded(self._seed_of(job, epoch)):
             samples = self.fetch(job.samples, epoch)
             if self.load:
                 samples = [self._load(*each) for each in zip(job.indices, samples, strict=True)]
@@ -67,6 +67,16 @@ class Work(Dataset[Any]):
             if not samples:
                 return None, gaps
             return self.collate_fn(samples) if self.collate_fn else samples, gaps
+
+    @cached_property
+    def _is_pure(self) -> bool:
+        """Whether no code of the user's runs, so that seeding would only cost time."""
+        is_ours = type(self.collate_fn).__module__.startswith("omniloader.collate.")
+        return self.fetch.is_pure and self.load is None and (is_ours or self.collate_fn is None)
+
+    def _seed_of(self, job: Job, epoch: int | None) -> int:
+        # An odd step gives every batch of an epoch another seed.
+        return (_first_seed(self.seed, epoch or 0) + job.number * 0x9E3779B1) % 2**32
 
     def _load(self, index: Any, sample: Any) -> Any:
         assert self.load

@@ -218,3 +218,9 @@ def test_batches_of_several_fields_go_on_as_steps():
     steps.load_state_dict(batches.state_dict())
     served += flat(batch for batch, _ in flat(steps.steps("samples")))
     assert sorted(served) == list(range(40))
+
+
+@both_kinds
+def test_a_collator_that_draws_at_random_is_seeded_too(data):
+    first, second = (loader_of(data, collate_fn=lambda _: random.random()) for _ in range(2))
+    assert list(first) == list(second) != list(first)
