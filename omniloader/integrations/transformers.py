@@ -23,6 +23,7 @@ from omniloader.integrations._trainer.losses import count_targets
 from omniloader.integrations._trainer.ranks import undo_evaluation_setup
 from omniloader.integrations._trainer.swapping import swapped
 from omniloader.integrations._trainer.training import Training
+from omniloader.sampling import PlannedBatchSampler
 
 __all__ = ["BatchSamplerTrainer", "check_packing", "use_packed_attention"]
 
@@ -49,7 +50,7 @@ class BatchSamplerTrainer(Trainer):
     def __init__(
         self,
         *args: Any,
-        train_batch_sampler: Batches | Callable[[Any], Batches] | None = None,
+        train_batch_sampler: Policy | PlannedBatchSampler | Callable[[Any], Batches] | None = None,
         eval_batch_sampler: Policy | Callable[[Any], Batches] | None = None,
         check_packing: bool = True,
         **kwargs: Any,

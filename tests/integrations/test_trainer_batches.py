@@ -365,6 +365,15 @@ def test_a_bare_loader_is_refused_as_a_dataset(tmp_path):
             trainer.train()
 
 
+def test_a_bare_loader_is_refused_as_a_dataloader(tmp_path):
+    trainer = Trainer(Recorder(), arguments(tmp_path), train_dataset=DATASET)
+    loader = indexed(collate_fn=DynamicCollator(masks=False))
+    trainer.get_train_dataloader = trainer.get_test_dataloader = lambda *_: loader
+    for start in (trainer.train, partial(trainer.predict, DATASET)):
+        with pytest.raises(RuntimeError, match="BatchSamplerTrainer"):
+            start()
+
+
 def test_a_callback_reads_the_counts(tmp_path):
     class Counts(TrainerCallback):
         def on_epoch_end(self, args, state, control, train_dataloader, **kwargs):
@@ -472,6 +481,8 @@ def test_mistakes_are_refused(tmp_path):
         recording(tmp_path, varying(), stream(), max_steps=1).train()
     with pytest.raises(ValueError, match="leave gradient_accumulation_steps at 1"):
         run(tmp_path, stepped(), gradient_accumulation_steps=2)
+    with pytest.raises(TypeError, match="pass it as train_dataset"):
+        recording(tmp_path, indexed()).train()
     with pytest.raises(ValueError, match="needs resume_from_checkpoint"):
         recording(tmp_path, varying()).train(replan=True)
     with pytest.raises(ValueError, match="max_steps"):

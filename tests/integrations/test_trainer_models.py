@@ -56,6 +56,19 @@ def test_another_pad_id_is_noticed(tmp_path):
         trainer.evaluate(SCORED)
 
 
+def test_random_masks_are_not_taken_for_padding(tmp_path):
+    def mask_some(samples):
+        batch = DynamicCollator(masks={"input_ids": "attention_mask"})(samples)
+        is_kept = torch.rand(batch["input_ids"].shape) < 0.5
+        return batch | {"input_ids": batch["input_ids"] * is_kept, "labels": batch["input_ids"]}
+
+    model = tiny_model("bert", hf.AutoModelForMaskedLM)
+    trainer = BatchSamplerTrainer(model, arguments(tmp_path), mask_some, eval_batch_sampler=budget)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "padding changes")
+        assert trainer.evaluate(SCORED)["eval_loss"] > 0
+
+
 def recognizer(folder, norm, policy, processor=None, **options):
     layers = {"conv_dim": [8], "conv_stride": [2], "conv_kernel": [2], "feat_extract_norm": norm}
     model = tiny_model("wav2vec2", hf.AutoModelForCTC, **layers, **options)

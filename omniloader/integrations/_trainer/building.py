@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from torch.utils.data import DataLoader
 
-from omniloader._core.policies import Buckets, Policy, limits_of
+from omniloader._core.policies import Buckets, Policy
 from omniloader._run.loop import FeedLoader
 from omniloader.attention import is_causal
 from omniloader.collate.default import DefaultCollator, default_collator
@@ -25,7 +25,7 @@ Batches: TypeAlias = Policy | PlannedBatchSampler | FeedLoader
 
 _WORKER_OPTIONS = ("persistent_workers", "prefetch_factor", "multiprocessing_context")
 # Each rank reads its own batches to their end, and nothing is kept for another pass.
-_ASIDE = {
+_ASIDE: dict[str, Any] = {
     "tail": "uneven",
     "step_size": None,
     "step_tokens": None,
@@ -56,10 +56,13 @@ def our_loader(trainer: Any, dataset: Any, batches: Any, training: bool) -> Trai
     if isinstance(batches, PlannedBatchSampler):
         return _of_sampler(trainer, dataset, batches, training)
     if isinstance(batches, Policy):
-        collator = _collator(trainer, batches, _default(trainer, batches))
+        collator = trl.fitted_collator(trainer.data_collator, batches)
+        if not _has_collator(trainer):
+            collator = default_collator(batches, **_of_the_model(trainer))
         dataset, collate = _for_the_model(trainer, dataset, collator)
         options = _worker_options(trainer.args) | _order(trainer, dataset, training)
-        loader = Loader(dataset, batches, collate_fn=collate, **options).replace()
+        # The copy has the measured lengths among its arguments.
+        loader: FeedLoader = Loader(dataset, batches, collate_fn=collate, **options).replace()
     else:
         collator, loader = _fitted(trainer, batches)
         if training and has_steps(loader) and trainer.args.gradient_accumulation_steps > 1:
@@ -96,6 +99,8 @@ def _batches_of(dataset: Any, batches: Any) -> Batches:
             name = type(dataset).__name__
             raise ValueError(f"a {name} makes its own batches; leave train_batch_sampler out")
         return dataset
+    if isinstance(batches, FeedLoader):
+        raise TypeError("a loader has its own data, so pass it as train_dataset")
     batches = batches(dataset) if callable(batches) else batches
     if not isinstance(batches, Batches):
         raise TypeError(
@@ -118,7 +123,7 @@ def _of_sampler(trainer: Any, dataset: Any, sampler: Any, training: bool) -> Tra
             f"the batch sampler has {len(sampler.lengths)} lengths, "
             f"but the dataset has {len(dataset)} samples"
         )
-    collator = _collator(trainer, planner.policy)
+    collator = trl.fitted_collator(trainer.data_collator, planner.policy)
     dataset, collate = _for_the_model(trainer, dataset, collator)
 
     def over(batches: Any, **changes: Any) -> FeedLoader:
@@ -142,35 +147,33 @@ def _of_sampler(trainer: Any, dataset: Any, sampler: Any, training: bool) -> Tra
 
 def _fitted(trainer: Any, loader: FeedLoader) -> tuple[Any, FeedLoader]:
     """Return a loader's collator, and a copy of it that takes what it lacks from the Trainer."""
-    given, own, policy = loader.arguments, loader.collate_fn, _policy_of(loader)
-    changes: dict[str, Any] = {
-        name: None for name in ("pad_id", "causal") if given.get(name) is not None
-    }
-    if isinstance(own, DefaultCollator) and own.pad_id is None:
-        own = replace(own, pad_id=_default(trainer, policy).pad_id)
-    is_chosen = bool(changes) or given["collate_fn"] is not None
-    collator = collate = own if is_chosen else _collator(trainer, policy, own)
+    given, own = loader.arguments, loader.collate_fn
+    named = [name for name in ("pad_id", "causal") if given.get(name) is not None]
+    if isinstance(own, DefaultCollator) and given["collate_fn"] is None:
+        own = replace(own, **_of_the_model(trainer) | {name: given[name] for name in named})
+    is_chosen = bool(named) or given["collate_fn"] is not None
+    collator = collate = own
+    if not is_chosen and (own is None or _has_collator(trainer)):
+        collator = trl.fitted_collator(trainer.data_collator, _policy_of(loader))
     if isinstance(collator, OurCollator) or not is_chosen:
         collate = _for_the_model(trainer, None, collator)[1]
-    options = _worker_options(trainer.args)
+    changes, options = dict.fromkeys(named), _worker_options(trainer.args)
     for name in ["pin_memory"] if given["num_workers"] else options:
         if name == "num_workers" or name not in given:
             changes[name] = options[name]
     return collator, loader.replace(collate_fn=collate, **changes)
 
 
-def _default(trainer: Any, policy: Policy) -> DefaultCollator:
-    """Return the default collator, with the `pad_id` and `causal` that the model needs."""
+def _of_the_model(trainer: Any) -> dict[str, Any]:
+    """Return what the default collator must know of the model."""
     if getattr(trainer.model, "main_input_name", None) != "input_ids":
-        return default_collator(policy, None, False)
-    return default_collator(policy, pad_id_of(trainer), is_causal(trainer.model))
+        return {"pad_id": None, "causal": False}
+    return {"pad_id": pad_id_of(trainer), "causal": is_causal(trainer.model)}
 
 
-def _collator(trainer: Any, policy: Policy, default: Any = None) -> Any:
-    """Return the Trainer's collator. If the user has chosen none, a `default` comes first."""
-    if default and trainer.data_collator is trainer._fallback_collator:
-        return default
-    return trl.fitted_collator(trainer.data_collator, limits_of(policy))
+def _has_collator(trainer: Any) -> bool:
+    """Say whether the user or a subclass has chosen the Trainer's collator."""
+    return trainer.data_collator is not trainer._fallback_collator
 
 
 def _policy_of(loader: FeedLoader) -> Policy:

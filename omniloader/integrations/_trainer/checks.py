@@ -80,12 +80,15 @@ class Checks:
             raise ValueError(f"{fault}. To go on regardless, pass check_packing=False")
 
     def _check_padding(self, loader: FeedLoader) -> None:
-        feed, fault = loader.feed, None
+        feed, model, fault = loader.feed, self._trainer.model, None
+        collate: Any = loader.collate_fn
         work = Work(feed.fetch, loader.arguments.get("load"), None, feed.seed)
         jobs = islice(feed.spares(), _SAMPLES)
         samples = [sample for job in jobs for sample in work.run(job, None).batch or ()]
         # The plain Trainer pads too, so a model or collator that cannot be checked goes on.
         with suppress(Exception), seeded(0):
-            fault = padding_fault(self._trainer.model, loader.collate_fn, samples)
+            once, again = (collate(samples)[model.main_input_name] for _ in range(2))
+            if once.equal(again):  # or the collator is random, as for a masked language model
+                fault = padding_fault(model, collate, samples)
         if fault:
             warnings.warn(fault, stacklevel=2)

@@ -48,17 +48,19 @@ class Evaluation:
         self._keeps_outputs, self._included = keeps_outputs, trainer.args.include_for_metrics
         is_presharded = served.loader.arguments.get("presharded")
         self._rank = (ranks_of(trainer) if is_presharded else served.loader.feed.world).rank
-        self._loss = self._targets = 0.0
+        self._loss = self._targets = self._batch_targets = 0.0
+        self._own: list[Any] = []  # the indices of the batch at hand
+        self._is_spare = self._is_last = False
         self._indices: list[Any] = []
         self._outputs: list[tuple[Any, ...]] = []  # for each sample
         self._metrics: dict[str, Any] = {}
 
     def run(self, loop: Callable[["Evaluation"], Any], prefix: str) -> Any:
         """Return the output of the Trainer's own `loop`, with our results in it."""
-        trainer, methods = self._trainer, {"compute_loss": self._mean_loss}
+        trainer = self._trainer
         with (
             swapped(trainer.args, include_for_metrics=[]),
-            swapped(trainer, prediction_step=self._step, **methods),
+            swapped(trainer, prediction_step=self._step, compute_loss=self._mean_loss),
         ):
             output = loop(self)
         predictions, labels, inputs, losses = self._in_order()
@@ -82,7 +84,9 @@ class Evaluation:
 
     def __iter__(self) -> Iterator[Any]:
         self._served.set_epoch(0)
-        batches, spare = self._served.loader.with_indices(), None
+        batches = self._served.loader.with_indices()
+        spare: Any = None
+        # Reading ahead shows which step is the last, and lets the loader's ranks meet first.
         coming = next(batches, None)
         while True:
             own, coming = coming, next(batches, None)

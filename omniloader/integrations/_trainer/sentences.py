@@ -60,8 +60,8 @@ def over_several_datasets(trainer: Any) -> Iterator[None]:
 
     with ExitStack() as stack:
         if is_its_trainer(trainer):
-            hooks = {"get_batch_sampler": one, "get_multi_dataset_batch_sampler": all_of_them}
-            stack.enter_context(wrapped(trainer, **hooks))
+            stack.enter_context(wrapped(trainer, get_batch_sampler=one))
+            stack.enter_context(wrapped(trainer, get_multi_dataset_batch_sampler=all_of_them))
         yield
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from omniloader._core.limits import Limits
 from omniloader._core.planner import Planner
+from omniloader._core.policies import Policy, limits_of
 from omniloader.data import sequence_lengths
 
 _BATCHING_METHODS = {"get_train_dataloader", "_get_train_sampler"}
@@ -53,16 +54,16 @@ def check_lengths(trainer: Any, dataset: Any, planner: Planner) -> None:
         warnings.warn(message, stacklevel=2)  # with no limit to exceed, they only add padding
 
 
-def fitted_collator(collator: Any, limits: Limits) -> Any:
-    """Return TRL's own collator, set up so that its batches stay within `limits`."""
+def fitted_collator(collator: Any, policy: Policy) -> Any:
+    """Return TRL's own collator, set up so that its batches stay within the policy's limits."""
     if not (trl_classes(type(collator)) and hasattr(collator, "pad_to_multiple_of")):
         return collator
-    collator = copy.copy(collator)
+    collator, limits = copy.copy(collator), limits_of(policy)
     if limits.pricing.packed:
         if not hasattr(collator, "padding_free"):
             raise ValueError(
                 f"{type(collator).__name__} cannot pack, and padding would exceed the limit; "
-                "use TokenBudgetBatchSampler or Budget"
+                "use Budget or TokenBudgetBatchSampler"
             )
         collator.padding_free = True
     multiple = collator.pad_to_multiple_of
