@@ -21,6 +21,18 @@ def check_lightning(loader: object) -> None:
         )
 
 
+def check_trainer(loader: object) -> None:
+    """Refuse to be the dataloader of transformers' Trainer, if the loader has a length."""
+    loop = frame("transformers.trainer", "_inner_training_loop", "evaluation_loop")
+    is_given = any(loop.get(name) is loader for name in ("train_dataloader", "dataloader"))
+    if is_given and isinstance(loader, Sized):
+        raise RuntimeError(
+            "the Trainer reads a length only once and expects predictions in dataset order, so "
+            f"this {type(loader).__name__} would lose or mix up samples; pass it as a dataset to "
+            "omniloader.integrations.transformers.BatchSamplerTrainer"
+        )
+
+
 def check_accelerate(name: str) -> None:
     """Refuse to take every process for a rank of its own if Accelerate's share a model."""
     accelerate: Any = sys.modules.get("accelerate.state")

@@ -224,6 +224,7 @@ class FeedLoader:
 
     def __iter__(self) -> Iterator[Any]:
         bare.check_lightning(self)
+        bare.check_trainer(self)
         return (loaded.batch for loaded in self._batches())
 
     def with_indices(self) -> Iterator[tuple[list[Any], Any]]:

@@ -66,7 +66,7 @@ def test_random_masks_are_not_taken_for_padding(tmp_path):
     trainer = BatchSamplerTrainer(model, arguments(tmp_path), mask_some, eval_batch_sampler=budget)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "padding changes")
-        assert trainer.evaluate(SCORED)["eval_loss"] > 0
+        assert trainer.evaluate([{"input_ids": row} for row in ROWS])["eval_loss"] > 0
 
 
 def recognizer(folder, norm, policy, processor=None, **options):
