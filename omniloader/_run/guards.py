@@ -149,16 +149,6 @@ def check_omni_sampler(shards: int, assumed_alone: bool) -> None:
         check_alone("OmniSampler")
 
 
-def check_stream(loader: object) -> None:
-    """Refuse a bare `StreamLoader` as Lightning's training data."""
-    fit_loop = frame(_LIGHTNING, "setup_data").get("self")
-    if fit_loop and loader in fit_loop._combined_loader.flattened:
-        raise RuntimeError(
-            "Lightning reads ahead and saves only rank 0's state, so a resumed StreamLoader would "
-            "lose samples; wrap it in omniloader.integrations.lightning.LightningLoader"
-        )
-
-
 def _dealer() -> Any:
     """Return the part of Accelerate that is dealing batches to several processes, if one is."""
     dealer: Any = frame(_ACCELERATE, "_iter_with_no_split", "_iter_with_split").get("self")

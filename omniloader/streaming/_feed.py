@@ -79,6 +79,7 @@ class _Fetch:
     """A stream's jobs hold their samples already."""
 
     is_mix: bool
+    is_pure = True  # it draws no random numbers
 
     def __call__(self, samples: list[Any], epoch: int | None) -> list[Any]:
         return samples

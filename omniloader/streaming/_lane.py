@@ -23,7 +23,7 @@ from omniloader.streaming._bookmarks import (
 from omniloader.streaming._intake import Intake
 from omniloader.streaming._reading import CHANGED
 from omniloader.streaming._setup import Setup
-from omniloader.streaming._steps import Supply
+from omniloader.streaming._steps import Stock, Supply
 from omniloader.streaming._windows import Window, cut_window, pieces_of
 
 MOST_LANES = 2**20
@@ -71,12 +71,16 @@ class Lane:
         self._pieces = pieces_of(self._sorted, setup)
         pool = np.argsort(by_name[self._pieces.of], kind="stable")
         self._plans = cut_window(self._sorted, self._pieces, pool, setup, seed, is_last)
-        sizes = {key: (len(plan), int(plan.sizes.sum())) for key, plan in self._plans.items()}
-        return Supply(sizes, is_last)
+        return Supply({key: self._stock(plan) for key, plan in self._plans.items()}, is_last)
 
     def split(self, key: Any, extra: int) -> None:
         """Put the pieces of `key` into `extra` more batches."""
         plan, limits = self._plans[key].joined(), self._setup.limits
+        while len(plan.indices) < len(plan) + extra:
+            at = self._pieces.lengths[plan.indices].argmax()
+            indices = np.insert(plan.indices, at + 1, len(self._pieces.of))
+            self._pieces = self._pieces.halved(plan.indices[at])
+            plan = Plan(indices, plan.offsets + (plan.offsets > at), plan.order)
         room = limits.room(self._pieces.lengths[plan.indices])
         offsets, _ = split_costliest(room, plan.offsets, self.costs(plan), extra, limits.pricing)
         self._plans[key] = Plan(plan.indices, offsets, np.arange(len(offsets) - 1))
@@ -116,17 +120,26 @@ class Lane:
         rows["tokens"], rows["skipped"] = tokens, pieces.cropped
         ends = pieces.starts + tokens + pieces.cropped
         rows["after"] = field_sum(window.wholes)[pieces.of] - ends
+        order = np.lexsort((pieces.starts, pieces.of))
+        rows = rows.take(order)
 
         rest = np.flatnonzero(rows["step"] == steps)
         held, firsts = held_of(rows.take(rest))
-        self._window = replace(window[pieces.of[rest[firsts]]], rows=held)
+        self._window = replace(window[pieces.of[order[rest[firsts]]]], rows=held)
         if is_last:  # the rest is dropped, and counts as skipped with the last step
-            rows["skipped"][rest] += tokens[rest]
+            rows["skipped"][rest] += rows["tokens"][rest]
             rows["step"][rest], rows["tokens"][rest], rows["samples"][rest] = steps - 1, 0, 0
         jobs = [job for lot in lots for job in self._jobs(lot, first)]
         del self._sorted, self._pieces  # so that each sample is freed once it is served
         parts = np.array(self.intake.write(self.tallies), PART)
         return Note(self.tallies.copy(), parts, rows), jobs
+
+    def _stock(self, plan: Plan) -> Stock:
+        lengths = self._pieces.lengths[plan.joined().indices]
+        may_halve = self._setup.limits.oversize == "split" and lengths.dtype.kind == "i"
+        return Stock(
+            len(plan), len(lengths), int(lengths.clip(1).sum()) if may_halve else len(lengths)
+        )
 
     def _admit(self, new: Window) -> None:
         if new and (too_long := new.too_long(self._setup)).any():

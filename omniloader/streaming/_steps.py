@@ -12,10 +12,18 @@ from omniloader._core.seeding import permutation
 from omniloader.streaming._setup import Setup
 
 
-class Supply(NamedTuple):
-    """A lane's batches and the pieces in them, by key, and whether it has read all its data."""
+class Stock(NamedTuple):
+    """A lane's batches of one key, the pieces in them, and the most that those may be cut into."""
 
-    sizes: dict[Any, tuple[int, int]]
+    batches: int = 0
+    pieces: int = 0
+    finest: int = 0
+
+
+class Supply(NamedTuple):
+    """What a lane has of each key, and whether it has read all its data."""
+
+    stocks: dict[Any, Stock]
     is_exhausted: bool
 
 
@@ -33,11 +41,10 @@ def allot(supplies: Sequence[Supply], setup: Setup) -> tuple[list[Allotment], bo
     lanes = len(supplies)
     reading = [lane for lane, supply in enumerate(supplies) if not supply.is_exhausted]
     allotments, is_last = [], not reading
-    keys = dict.fromkeys(key for each in supplies for key in each.sizes)
+    keys = dict.fromkeys(key for each in supplies for key in each.stocks)
     for key in keys if setup.same_group else [None]:
-        batches, pieces = map(
-            list, zip(*(each.sizes.get(key, (0, 0)) for each in supplies), strict=True)
-        )
+        stocks = (each.stocks.get(key, Stock()) for each in supplies)
+        batches, pieces, finest = zip(*stocks, strict=True)
         steps, rest = divmod(sum(batches), lanes)
         splits, short = Counter[int](), 0
         if setup.tail == "drop" and not setup.same_group:
@@ -52,8 +59,9 @@ def allot(supplies: Sequence[Supply], setup: Setup) -> tuple[list[Allotment], bo
                 steps = max(0, steps - 1)
         elif rest and setup.tail == "uneven":
             steps, short = steps + 1, lanes - rest
-        elif rest and setup.tail == "split" and sum(pieces) >= (steps + 1) * lanes:
-            steps, splits = steps + 1, _splits(batches, pieces, lanes - rest)
+        elif rest and setup.tail == "split" and sum(finest) >= (steps + 1) * lanes:
+            most = pieces if sum(pieces) >= (steps + 1) * lanes else finest
+            steps, splits = steps + 1, _splits(batches, most, lanes - rest)
         if steps:
             have = [count + splits[lane] for lane, count in enumerate(batches)]
             need = [steps] * (lanes - short) + [steps - 1] * short
@@ -64,7 +72,7 @@ def allot(supplies: Sequence[Supply], setup: Setup) -> tuple[list[Allotment], bo
 def holding_up(supplies: Sequence[Supply], setup: Setup) -> list[int]:
     """Return the lanes that must read more, after `allot` has found no step."""
     reading = {
-        lane: 0 if setup.same_group else supply.sizes.get(None, (0, 0))[0]
+        lane: 0 if setup.same_group else supply.stocks.get(None, Stock()).batches
         for lane, supply in enumerate(supplies)
         if not supply.is_exhausted
     }
@@ -88,11 +96,11 @@ def rising_steps(allotments: Sequence[Allotment], first: int, seed: int | None) 
     ]
 
 
-def _splits(batches: Sequence[int], pieces: Sequence[int], extra: int) -> Counter[int]:
+def _splits(batches: Sequence[int], limits: Sequence[int], extra: int) -> Counter[int]:
     """Return how often each lane splits a batch. Those with the fewest batches go first."""
     options = (
         (count, lane)
-        for lane, (have, most) in enumerate(zip(batches, pieces, strict=True))
+        for lane, (have, most) in enumerate(zip(batches, limits, strict=True))
         for count in range(have, min(most, have + extra))
     )
     return Counter(lane for _, lane in heapq.nsmallest(extra, options))

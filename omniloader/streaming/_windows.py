@@ -112,6 +112,14 @@ class Pieces(NamedTuple):
         starts[full[np.lexsort((steps[full], self.of[full]))]] = self.starts[full]
         return self._replace(starts=starts)
 
+    def halved(self, at: int) -> "Pieces":
+        """Return the pieces with the second half of one as a new last piece."""
+        of, starts, lengths, cropped = (np.append(column, column[at]) for column in self)
+        lengths[at] //= 2
+        starts[-1] += lengths[at]
+        lengths[-1] -= lengths[at]
+        return Pieces(of, starts, lengths, cropped)
+
     def contents(self, window: Window, which: Array, setup: Setup) -> list[Any]:
         """Return the samples of some pieces, cut where they are not whole."""
         of, starts, lengths = self.of[which], self.starts[which], self.lengths[which]

@@ -1,13 +1,12 @@
 """The loader for streams."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
 from typing_extensions import override
 
 from omniloader._core.policies import Policy
-from omniloader._run import guards
 from omniloader._run.loop import FeedLoader
 from omniloader._run.workers import Workers
 from omniloader._samples import Key
@@ -122,8 +121,3 @@ class StreamLoader(FeedLoader):
             }
             for source, row in super().counts.items()
         }
-
-    @override
-    def __iter__(self) -> Iterator[Any]:
-        guards.check_stream(self)
-        return super().__iter__()
