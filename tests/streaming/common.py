@@ -2,13 +2,14 @@
 
 import json
 import multiprocessing
-import re
 import threading
+from collections import Counter
+from itertools import islice
 
 import numpy as np
 
 from omniloader import Buckets, Budget, Mix, Packs, Shards, StreamLoader
-from tests.helpers import ROOT, flat
+from tests.helpers import flat
 
 POLICIES = {
     "buckets": Buckets(3),
@@ -77,14 +78,25 @@ def resumed(loader, state):
     return loader
 
 
-def from_docs(name):
-    """Return a function that `docs/streams.md` defines, so that what users copy is tested."""
-    blocks = re.findall(
-        r"^```python\n(.*?)^```", (ROOT / "docs/streams.md").read_text(), re.S | re.M
-    )
-    (block,), names = [block for block in blocks if f"def {name}(" in block], {}
-    exec(block, names)
-    return names[name]
+def taken(loader, count):
+    """Return the next batches, and make them count even if there is only one."""
+    batches = iter(loader)
+    served = list(islice(batches, count))
+    loader.keep_look()
+    return served
+
+
+def state_after(loader, count=2):
+    taken(loader, count)
+    return loader.state_dict()
+
+
+def assert_whole_laps(source, state, served):
+    """Go on in one lane until it has caught up. All tokens must then have come equally often."""
+    loader = resumed(stream(source, Buckets(60), window=60), state)
+    counts = Counter(served + tokens(taken(loader, 12)))
+    assert sorted(counts) == all_tokens(source.sources[0])
+    assert max(counts.values()) - min(counts.values()) <= 1
 
 
 def is_quiet():

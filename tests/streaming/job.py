@@ -1,47 +1,39 @@
-"""A DDP job that saves what it has served at every step, and fails as `test_jobs.py` asks."""
+"""A job for `torchrun --max-restarts 1`, whose second rank dies once between two epochs."""
 
 import json
 import os
 import signal
 import sys
+import time
+from datetime import timedelta
 from pathlib import Path
 
-import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
-from omniloader import Shards
-from tests.streaming.common import from_docs, stream
+from omniloader import Loader, Packs
+from tests.streaming.common import read, shards, stream
 
 
-def main(folder, fault):
-    file = folder / "checkpoint.json"
-    checkpoint = json.loads(file.read_text()) if file.exists() else {"served": [], "states": None}
+def main(file):
+    attempt, rank = os.environ["TORCHELASTIC_RESTART_COUNT"], int(os.environ["RANK"])
+    dist.init_process_group("gloo", timeout=timedelta(seconds=60))
 
-    def load(sample):
-        if fault == "load" and sample["id"] % 10_000 == 150:
-            raise OSError("cannot decode")
-        return sample
-
-    dist.init_process_group("gloo")
-    source = Shards(sorted(folder.glob("*.gz")), from_docs("read_json_lines"))
-    loader = stream(source, "split", load=load)
-    if checkpoint["states"]:
-        loader.load_state_dict(checkpoint["states"])
-    model, all_states = DistributedDataParallel(torch.nn.Linear(1, 1)), from_docs("all_states")
-    for step, batch in enumerate(loader):
-        model(torch.ones(1)).backward()
-        if fault == "kill" and (step, dist.get_rank()) == (11, 1):
+    indexed = Loader(list(read((0, 30))), Packs(24), "ids", collate_fn=list)
+    loaders, served = [stream(shards(40, 9, 3), "split"), indexed], []
+    for loader, state in zip(loaders, json.loads(file.read_text()), strict=False):
+        loader.load_state_dict(state)
+    for epoch in range(indexed.epoch, 2):
+        if (attempt, epoch, rank) == ("0", 1, 1):
+            time.sleep(1)  # so that the other rank has begun the epoch
             os.kill(os.getpid(), signal.SIGKILL)
-        batches = [None] * dist.get_world_size()
-        dist.all_gather_object(batches, batch)
-        checkpoint = {"served": checkpoint["served"] + batches, "states": all_states(loader)}
-        if dist.get_rank() == 0:
-            file.with_suffix(".draft").write_text(json.dumps(checkpoint))
-            file.with_suffix(".draft").replace(file)
+        served = list(map(list, loaders))
+        if rank == 0:
+            file.write_text(json.dumps([loader.state_dict() for loader in loaders]))
+        dist.barrier()
+    file.with_name(f"rank {rank} of attempt {attempt}").write_text(json.dumps(served))
     dist.barrier()
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2])
+    main(Path(sys.argv[1]))

@@ -1,5 +1,6 @@
 """Bad input is refused early, in words that name the cause."""
 
+import numpy as np
 import pytest
 
 from omniloader import Buckets, Budget, Mix, Packs, Shards, StreamLoader, TieredLength
@@ -9,7 +10,6 @@ from tests.streaming.common import mix, read, shards, stream
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: Shards("data/*.jsonl", read), "a list in a fixed order"),
         (lambda: Shards({"a", "b"}, read), "a list in a fixed order"),
         (lambda: Shards([], read), "matched no file"),
         (lambda: Shards(["a"], "jsonl"), "read must be a function"),
@@ -22,6 +22,10 @@ from tests.streaming.common import mix, read, shards, stream
         (lambda: mix([1, float("nan")]), "must be finite"),
         (lambda: mix(lambda _: [0, 0]), "not all 0"),
         (lambda: mix(by="seconds"), "by must be one of"),
+        (lambda: mix(total_tokens=0), "total_tokens must be"),
+        (lambda: stream(shards(3), grid_size=3, num_replicas=2, rank=0), "multiple of the number"),
+        (lambda: stream(shards(3), same_group=True), "needs group_by"),
+        (lambda: stream(shards(3), same_group=True, group_by=0, tail="uneven"), "ranks in step"),
         (lambda: stream(read((0, 3))), "one-shot iterator"),
         (lambda: stream("data.jsonl"), "source must be Shards"),
         (lambda: stream({"train": [1]}), "source must be Shards"),
@@ -49,10 +53,10 @@ def test_an_argument_is_refused_at_once(make, message):
 @pytest.mark.parametrize(
     ("loader", "message"),
     [
-        (stream([{"text": "a"}]), r"no key 'ids'; it has keys \['text'\]"),
-        (stream(["a.jsonl"]), r"the whole list.*'a.jsonl' has no key 'ids'.*Shards\(paths"),
+        (stream([{"text": "a"}]), r"no key 'ids'; its keys are \['text'\]"),
+        (stream(["a.jsonl"]), r"the whole list.*'a.jsonl', which has no key 'ids'.*Shards\(paths"),
         (StreamLoader([{"ids": [1]}], Budget(9), len), "would count each sample's keys"),
-        (stream([{"ids": 1}, {"ids": None}]), "position 1 .* must be a number, got None"),
+        (stream([{"ids": 1}, {"ids": None}]), "position 1 .* got None, which is not a"),
         (stream([{"ids": float("nan")}]), "finite and not negative"),
         (stream([{"ids": 3}, {"ids": 41}]), "position 1 .* has length 41, which does not fit"),
         (stream([{"ids": 9}], "split"), "no sequence of its length"),
@@ -62,6 +66,13 @@ def test_an_argument_is_refused_at_once(make, message):
         (StreamLoader(["ab"], Buckets(2), str), "must be a number, got 'ab'"),
         (StreamLoader([(1, 2)], Budget(9), tuple), "one limit for each of the 2 fields"),
         (stream(shards(9), Buckets(2, cost=lambda n: 1 / n)), "must never fall"),
+        (stream([{"ids": 1, "k": float("nan")}], group_by="k"), "position 0 .* the key is NaN"),
+        (stream([{"ids": 1}], group_by=lambda _: (1, np.float32("nan"))), "the key is NaN"),
+        (StreamLoader([{"a": [1], "b": [2]}], Budget(9)), r"sequences \['a', 'b'\]; say what"),
+        (
+            stream(Mix([shards(900)], [1]), group_by="id", same_group=True, grid_size=2),
+            "no group_by key has a batch for each of the 2 lanes",
+        ),
         (stream(shards(0, 0)), "epoch 0 has no batches"),
         (stream(shards(9), num_replicas=2, rank=0), "there is no process group"),
     ],

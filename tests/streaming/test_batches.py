@@ -1,20 +1,24 @@
-"""What one rank serves."""
+"""What one process serves."""
 
+import json
 import threading
 import weakref
 from collections import Counter
+from contextlib import nullcontext
 from itertools import islice
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from omniloader import (
     Buckets,
     Budget,
     FixedLength,
+    Loader,
+    Mix,
     NativeLength,
     PackedCollator,
     Packs,
@@ -23,7 +27,7 @@ from omniloader import (
     StreamLoader,
     TieredLength,
 )
-from tests.helpers import flat
+from tests.helpers import chunks, flat
 from tests.streaming.common import POLICIES, all_tokens, ids, mix, read, shards, stream, tokens
 
 sizes = st.lists(st.integers(0, 25), min_size=1, max_size=6).filter(any)
@@ -34,27 +38,89 @@ class Pairs(Policy):
         return np.argsort(lengths, kind="stable"), [*range(0, len(lengths), 2), len(lengths)]
 
 
+@pytest.mark.filterwarnings("ignore:.*too few to give each")
 @given(
     sizes,
     st.sampled_from([*POLICIES.values(), Pairs()]),
     st.integers(3, 40),
     st.integers(1, 4),
     st.booleans(),
-    st.sampled_from([None, "kind"]),
+    st.sampled_from([{}, {"group_by": "kind"}, {"group_by": "kind", "same_group": True}]),
+    st.sampled_from([1, 1, 2, 5]),
 )
-def test_every_token_comes_once(sizes, policy, window, interleave, shuffle, group_by):
+def test_every_token_comes_once(sizes, policy, window, interleave, shuffle, groups, lanes):
     source = shards(*sizes, interleave=interleave)
-    loader = stream(source, policy, window=window, shuffle=shuffle, group_by=group_by)
-    batches = list(loader)
-    assert tokens(batches) == all_tokens(source)
-    assert loader.counts == {
-        0: {"samples": sum(sizes), "tokens": len(tokens(batches)), "skipped": 0}
-    }
+    loader = stream(source, policy, window=window, shuffle=shuffle, grid_size=lanes, **groups)
+    batches, everything = list(loader), all_tokens(source)
+    served, (counts,) = tokens(batches), loader.counts.values()
+    assert len(set(served) & set(everything)) == len(served) == counts["tokens"]
+    assert counts["tokens"] + counts["skipped"] == len(everything)
+    assert counts["samples"] == sum(each["ids"][0] % 100 == 0 for each in flat(batches))
+    # Only the last step of a key can lack samples, and then those of fewer batches than lanes go.
+    assert len({token // 100 for token in {*everything} - {*served}}) <= 3 * 2 * (lanes - 1)
+    assert not len(batches) % lanes
     for batch in batches:
         lengths = [len(sample["ids"]) for sample in batch]
         size = sum(lengths) if policy.packed else max(lengths) * len(batch)
         assert size <= getattr(policy, "max_tokens", 60)
-        assert not group_by or len({sample["kind"] for sample in batch}) == 1
+    for step in chunks(batches, lanes if "same_group" in groups else 1) if groups else ():
+        assert len({sample["kind"] for sample in flat(step)}) == 1
+
+
+@settings(max_examples=30)
+@given(sizes, st.sampled_from(list(POLICIES)), st.integers(3, 20), st.integers(1, 3))
+def test_uneven_ranks_serve_everything_in_any_number_of_lanes(sizes, policy, window, width):
+    options = {"window": window, "num_replicas": 2, "grid_size": 2 * width, "tail": "uneven"}
+    ranks = [stream(shards(*sizes), policy, rank=rank, **options) for rank in (0, 1)]
+    assert tokens(flat(ranks)) == all_tokens(shards(*sizes))
+
+
+@pytest.mark.parametrize("documents", [1, 5, 9])
+def test_split_documents_are_cut_finer_rather_than_left_out_of_the_last_step(documents):
+    data = [{"ids": list(range(16 * i, 16 * i + 16))} for i in range(documents)]
+    batches = list(stream(data, "split", grid_size=7))
+    assert (tokens(batches), len(batches) % 7) == (list(range(16 * documents)), 0)
+
+
+def test_same_group_works_when_each_lane_reads_only_one_key():
+    source = Shards(range(3), lambda key: [key] * 40)
+    options = {"group_by": int, "same_group": True, "grid_size": 3, "window": 16}
+    steps = chunks(list(StreamLoader(source, Buckets(2), lambda _: 1, **options)), 3)
+    assert Counter(flat(flat(steps))) == {0: 40, 1: 40, 2: 40}
+    assert all(len({*flat(step)}) == 1 for step in steps)
+
+
+def test_the_length_is_found_in_the_sample():
+    for sample in ({"input_ids": [1, 2], "labels": [3]}, {"x": np.ones(2), "y": 0}, [1, 2]):
+        assert list(map(len, StreamLoader([sample] * 4, Budget(4)))) == [2, 2]
+
+
+@pytest.mark.parametrize("wrap", [list, lambda data: Mix([data], [1], total_tokens=5)])
+def test_a_sample_that_is_none_is_left_out_and_counted(wrap):
+    loader = stream(wrap([{"ids": [1, 1]}, None, None, {"ids": [2, 2, 2]}]), window=2)
+    with pytest.warns(UserWarning, match="position 1 of shard .* is None"):
+        assert tokens(loader) == [1, 1, 2, 2, 2]
+    assert loader.counts == {0: {"samples": 2, "tokens": 5, "skipped": 0, "unreadable": 2}}
+
+
+def test_indices_name_the_samples_and_padding_is_counted():
+    loader = Loader(mix(), Budget(40), "ids", window=30, grid_size=2, collate_fn=list)
+    served = list(islice(loader.with_indices(), 21))
+    for indices, batch in served:
+        for (source, shard, position), sample in zip(indices, batch, strict=True):
+            assert json.loads(shard)[0] * 10_000 + position == sample["id"]
+            assert source == "ab"[sample["id"] >= 100_000]
+    sizes = [[len(sample["ids"]) for sample in batch] for _, batch in served]
+    padding = sum(len(each) * max(each) - sum(each) for each in sizes)
+    assert sum(each["padding"] for each in loader.counts.values()) == padding > 0
+
+
+def test_a_rank_without_a_readable_batch_finds_a_spare_one():
+    data = [None, {"ids": [1] * 9}]
+    loader = stream(Shards([0], lambda _: data), "split")
+    assert [(job.indices, job.samples) for job in loader.feed.spares()] == [
+        ([(0, "0", 1)], [{"ids": [1] * size}]) for size in (8, 1)
+    ]
 
 
 def test_an_indexed_dataset_ends_at_its_len():
@@ -69,7 +135,7 @@ def test_an_indexed_dataset_ends_at_its_len():
 
 
 def test_the_order_is_pinned():
-    pinned = [[20000, 10001, 0], [1, 20001], [3, 4, 10000, 20003], [2], [10002, 20002]]
+    pinned = [[20000, 10001, 0], [1, 20001], [2, 3, 10000, 20003], [4], [10002, 20002]]
     assert ids(stream(shards(5, 3, 4), window=6, seed=7)) == pinned
 
 
@@ -131,13 +197,13 @@ def test_drop_last_drops_once_an_epoch_and_not_always_the_longest():
 
 
 def test_the_least_full_batch_waits_for_company():
-    assert [len(batch) for batch in StreamLoader([5] * 40, Budget(20), int, window=10)] == [4] * 10
+    assert list(map(len, StreamLoader([5] * 400, Budget(20), int, window=102))) == [4] * 100
 
 
 @pytest.mark.parametrize("policy", [Buckets(4), Budget(4), Packs(4)])
-def test_a_rare_key_waits_for_one_window_only(policy):
+def test_a_rare_key_waits_for_two_windows_only(policy):
     loader = StreamLoader(range(200), policy, lambda _: 1, window=20, group_by=lambda n: n == 3)
-    assert 16 <= flat(loader).index(3) < 40
+    assert 32 <= flat(loader).index(3) < 60
 
 
 def test_keys_that_are_tensors_group_by_value():
@@ -158,8 +224,10 @@ def test_keys_that_are_tensors_group_by_value():
 )
 def test_a_long_sample_is_never_cut_silently(oversize, pieces, counts):
     loader = stream([{"ids": list(range(7))}, {"ids": [9, 9]}], Packs(4, oversize=oversize))
-    assert sorted(sample["ids"] for sample in flat(loader)) == pieces
+    with pytest.warns(UserWarning, match=f"{counts[2]} tokens") if counts[2] else nullcontext():
+        assert sorted(sample["ids"] for sample in flat(loader)) == pieces
     assert tuple(loader.counts[0].values()) == counts
+    list(loader)  # which warns no more
 
 
 @pytest.mark.parametrize(
@@ -240,7 +308,7 @@ def test_about_two_windows_are_held():
 
 
 def test_ranks_without_a_group_share_out_the_shards():
-    for sizes in [(9, 0, 30, 4, 7), (25, 6), (40,)]:
+    for sizes in [(9, 0, 30, 4, 7, 2), (25, 6), (40,)]:
         opened = Counter()
 
         def counting(shard, opened=opened):
@@ -250,7 +318,7 @@ def test_ranks_without_a_group_share_out_the_shards():
         source = shards(*sizes, read=counting)
         ranks = [stream(source, num_replicas=3, rank=rank, tail="uneven") for rank in range(3)]
         assert tokens(flat(ranks)) == all_tokens(source)
-        assert opened.total() == max(len(sizes), 3)
+        assert opened.total() == {6: 6, 2: 4, 1: 3}[len(sizes)]
 
 
 def test_a_presharded_source_is_not_split_again():

@@ -3,15 +3,23 @@ from itertools import islice
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from omniloader import Buckets, Mix, Packs, Shards, StreamLoader
+from omniloader import Buckets, Budget, Mix, Packs, Policy, Shards, StreamLoader
+from omniloader.streaming._dealing import RING, Part, deal
 from tests.helpers import flat
-from tests.streaming.common import ids, mix, resumed, shards, stream
+from tests.streaming.common import ids, mix, resumed, shards, stream, tokens
+
+
+class InOrder(Policy):
+    def cut(self, lengths):
+        return np.arange(len(lengths)), [0, len(lengths)]
 
 
 def reading_order(source, count, **options):
-    loader = StreamLoader(source, Buckets(1), int, shuffle=False, window=1, **options)
-    return np.array(flat(islice(loader, count)))
+    loader = StreamLoader(source, InOrder(), int, shuffle=False, window=count, **options)
+    return np.array(next(iter(loader)))
 
 
 def test_shares_are_of_tokens_at_every_point():
@@ -30,7 +38,8 @@ def test_shares_may_be_of_samples():
 def test_skipped_tokens_do_not_count_towards_a_share():
     source = Mix({"a": [5, 900], "b": [4]}, [1, 1])
     loader = StreamLoader(source, Packs(20, oversize="skip"), int, window=90)
-    served = Counter(flat(islice(loader, 400)))
+    with pytest.warns(UserWarning, match="left out"):
+        served = Counter(flat(islice(loader, 400)))
     a, b = loader.counts["a"], loader.counts["b"]
     assert (a["tokens"], b["tokens"]) == (5 * served[5], 4 * served[4])
     assert a["tokens"] == pytest.approx(b["tokens"], rel=0.03)
@@ -85,3 +94,79 @@ def test_a_source_smaller_than_the_ranks_is_shared_by_laps():
 def test_a_source_without_tokens_is_an_error_and_not_a_hang(empty):
     with pytest.raises(ValueError, match="source 'b' of the Mix yields no tokens"):
         next(iter(stream(Mix({"a": shards(5), "b": empty}, [1, 1]))))
+
+
+@pytest.mark.parametrize(("count", "lanes"), [(12, 8), (3, 8), (7, 3)])
+def test_equal_shards_that_do_not_divide_are_covered_evenly(count, lanes):
+    size, window = 600, 20
+    source = Mix([Shards(range(count), lambda n: range(n * size, (n + 1) * size))], [1])
+    loader = StreamLoader(source, Buckets(10), lambda _: 1, window=window, grid_size=lanes)
+    served = set(flat(islice(loader, count * size // 10)))
+    assert count * size - len(served) <= lanes * window // 2
+
+
+def test_files_are_dealt_by_their_sizes(tmp_path):
+    def lines(path):
+        return [f"{path.name} {i}" for i in range(path.stat().st_size)]
+
+    files = [tmp_path / name for name in "abcdef"]
+    for file, size in zip(files, [2000, 900, 500, 300, 200, 100], strict=True):
+        file.write_text("x" * size)
+    source = Mix([Shards(files, lines)], [1])
+    loader = StreamLoader(source, Buckets(10), lambda _: 1, window=20, grid_size=4)
+    assert len(set(flat(islice(loader, 400)))) > 0.92 * 4000
+
+
+@given(st.lists(st.integers(1, 1000), min_size=1, max_size=20), st.integers(1, 9))
+def test_a_deal_covers_each_shard_once_in_equal_shares(sizes, lanes):
+    parts = deal([Part(0, 0, shard) for shard in range(len(sizes))], sizes, range(lanes))
+    positions, loads = np.arange(200), np.zeros(lanes)
+    for shard in range(len(sizes)):
+        assert (sum(part.has(positions) * 1 for part in parts if part.shard == shard) == 1).all()
+    for part in parts:
+        loads[part.lane] += sizes[part.shard] * (part.high - part.low) / RING
+    assert abs(loads - np.mean(loads)).max() <= max(sizes) / 2
+    assert max(Counter(part.lane for part in parts if part.is_shared).values(), default=0) <= 2
+
+
+@pytest.mark.parametrize("policy", [Packs(4096), Budget(4096), Buckets(8)])
+def test_copies_share_a_batch_no_more_often_than_by_chance(policy):
+    lengths = np.random.RandomState(0).lognormal(6, 0.7, 30_500).clip(1, 4000).astype(int).tolist()
+    source = Mix([range(500), range(500, 30_500)], [0.3, 0.7])
+    batches = list(islice(StreamLoader(source, policy, lengths.__getitem__), 1000))
+    assert max(Counter(flat(batches)).values()) > 3
+    assert np.mean([len(set(batch)) < len(batch) for batch in batches]) < 0.007
+
+
+def test_a_tiny_source_does_not_thin_out_the_batches():
+    loader = StreamLoader(Mix([[8], range(1, 60)], [1, 1]), Packs(256), int, window=2000)
+    assert np.mean([sum(pack) for pack in islice(loader, 200)]) > 250
+
+
+@pytest.mark.parametrize("lanes", [1, 3])
+def test_total_tokens_ends_a_mix_and_can_be_raised(lanes):
+    def make(total):
+        source = Mix([shards(90, 90, 90), shards(300, first=5)], [1, 2], total_tokens=total)
+        return stream(source, "split", grid_size=lanes)
+
+    loader = make(900)
+    first, state = tokens(loader), loader.state_dict()
+    assert 900 <= len(first) < 900 + 20 * lanes
+    assert (loader.endless, loader.epoch, resumed(make(900), state).epoch) == (False, 1, 1)
+    assert len(tokens(loader)) >= 900
+    both = first + tokens(resumed(make(2000), state))
+    assert 2000 <= len(set(both)) == len(both) < 2000 + 20 * lanes
+
+
+def test_many_sources_keep_one_shard_open_each():
+    open_now, most = set(), [0]
+
+    def read(shard):
+        open_now.add(shard)
+        most[0] = max(most[0], len(open_now))
+        yield from [shard[0]] * 50
+        open_now.remove(shard)
+
+    source = Mix([Shards([(i, n) for n in range(4)], read) for i in range(500)], [1] * 500)
+    served = Counter(flat(islice(StreamLoader(source, Buckets(100), lambda _: 1), 100)))
+    assert (most[0], set(served.values())) == (500, {20})

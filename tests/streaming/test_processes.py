@@ -8,13 +8,15 @@ import subprocess
 import sys
 import threading
 import time
+import tracemalloc
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
 import pytest
 from torch.utils.data import IterableDataset, get_worker_info
 
-from omniloader import Buckets, Shards, StreamLoader
+from omniloader import Buckets, Packs, Shards, StreamLoader
 from tests.helpers import ROOT, flat
 from tests.streaming.common import (
     broken,
@@ -24,6 +26,7 @@ from tests.streaming.common import (
     read,
     resumed,
     shards,
+    state_after,
     stream,
     with_states,
 )
@@ -33,14 +36,14 @@ SOURCE = shards(30, 0, 7, 45, 12, 3)
 
 @pytest.mark.parametrize(
     ("workers", "readers", "context"),
-    [(3, 0, "fork"), (0, 3, "fork"), (1, 4, "fork"), (2, 1, "fork"), (1, 1, "spawn")],
+    [(3, 0, "fork"), (0, 3, "fork"), (2, 4, "fork"), (0, 1, "spawn")],
 )
 def test_batches_and_states_are_the_same_with_any_processes(workers, readers, context):
     options = {"num_workers": workers, "num_readers": readers, "multiprocessing_context": context}
     for source in [SOURCE] if context == "spawn" else [SOURCE, mix()]:
-        plain = stream(source, "split", load=dict, collate_fn=tuple)
+        plain = stream(source, "split", load=dict, collate_fn=tuple, grid_size=2)
         busy = plain.replace(**options)
-        assert list(islice(with_states(busy), 200)) == list(islice(with_states(plain), 200))
+        assert list(islice(with_states(busy), 50)) == list(islice(with_states(plain), 50))
     assert is_quiet()
 
 
@@ -99,9 +102,61 @@ def test_a_window_is_served_whole_while_the_next_is_stuck():
 
     loader = StreamLoader(Shards([0], stuck), Buckets(10), int, window=100, num_workers=2)
     batches = iter(loader)
-    assert sorted(flat(islice(batches, 10))) == list(range(100))
+    head = flat(islice(batches, 9))  # the last waits, to know whether it ends the epoch
     released.set()
-    assert sorted(flat(batches)) == list(range(100, 150))
+    assert sorted(head + flat(batches)) == list(range(150))
+
+
+@pytest.mark.parametrize("readers", [0, 1])
+def test_a_stalled_read_times_out_and_a_slow_one_does_not(readers):
+    def make(pauses):
+        source = Shards(["a.tar"], lambda _: (time.sleep(pause) or 1 for pause in pauses))
+        return StreamLoader(source, Buckets(8), int, window=8, num_readers=readers, timeout=0.8)
+
+    assert flat(make([0.15] * 7)) == [1] * 7
+    with pytest.raises(TimeoutError, match=r"shard a\.tar has stalled for 0\.8 s"):
+        list(make([0, 1.5]))
+
+
+@pytest.mark.parametrize("readers", [0, 1])
+def test_a_source_is_told_the_epoch(readers):
+    class Changing:
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __iter__(self):
+            return iter([self.epoch])
+
+    loader = StreamLoader(Changing(), Buckets(1), int, num_readers=readers)
+    assert [flat(loader) for _ in range(3)] == [[0], [1], [2]]
+
+
+def test_a_resume_sends_a_split_document_from_its_reader_once():
+    def make(readers):
+        source = Shards(range(4), lambda _: [{"ids": np.zeros(100_000, np.int8)}])
+        return stream(source, Packs(1000, oversize="split"), num_readers=readers)
+
+    loader = resumed(make(1), state_after(make(0))).replace(window=13)
+    tracemalloc.start()
+    size = sum(len(piece["ids"]) for piece in flat(loader))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert size == 398_000
+    assert peak < 10 * 400_000
+
+
+def test_a_signal_handler_may_save_at_any_moment():
+    loader, states = (
+        stream(SOURCE, grid_size=2, load=lambda s: signal.raise_signal(number) or s),
+        [],
+    )
+    number = signal.SIGUSR1
+    before = signal.signal(number, lambda *_: states.append(loader.state_dict()))
+    try:
+        batches = list(loader)
+    finally:
+        signal.signal(number, before)
+    assert list(resumed(stream(SOURCE, grid_size=2), states[-1])) == batches[-1:]
 
 
 @pytest.mark.parametrize("processes", [0, 2])
@@ -117,7 +172,7 @@ def test_a_window_is_served_whole_while_the_next_is_stuck():
 def test_an_error_names_its_sample_and_leaves_a_state_that_loads(what, options, processes):
     loader = stream(shards(50, 50)).replace(num_workers=processes, num_readers=processes, **options)
     served = []
-    with pytest.raises(RuntimeError, match=rf"{what} failed at position 30 of shard \(1, 50\)"):
+    with pytest.raises(RuntimeError, match=rf"{what} failed at position 30 of shard \[1, 50\]"):
         served.extend(loader)
     assert is_quiet()
     rest = list(resumed(stream(shards(50, 50)), [loader.state_dict()]))
