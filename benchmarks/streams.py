@@ -1,4 +1,4 @@
-"""StreamLoader against whole-epoch plans, Lhotse's sampler, and datasets' streams with TRL's packs.
+"""Streams: their batches against whole-epoch plans, their speed, and their cost in many lanes.
 
 python benchmarks/streams.py [lengths ...]
 """
@@ -8,23 +8,23 @@ import math
 import tempfile
 import time
 import warnings
+from collections import Counter
 from functools import partial
-from itertools import chain, islice
+from itertools import islice
+from pathlib import Path
+from typing import ClassVar
 
-import datasets
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import torch.distributed as dist
-from common import arguments, best_times, drain, header, length_sets, one_field, peak_bytes, row
+from common import arguments, best_times, drain, header, length_sets, one_field, row
 from lhotse import CutSet, MonoCut
 from lhotse.dataset import DynamicBucketingSampler
 from torch.multiprocessing import start_processes
-from trl import pack_dataset
 
 from omniloader import Buckets, Budget, Mix, Packs, Shards, StreamLoader
+from omniloader._run import peers
 
-SIZE, WINDOW, RANKS = 100_000, 10_000, 8
+SIZE, WINDOW, RANKS = 100_000, 10_000, 2
 
 
 def resampled(lengths, size=SIZE):
@@ -61,32 +61,6 @@ def quality(sets):
         row(name, budget, f"{batches / optimum - 1:.2%}", capacity, f"{packs / bound - 1:.2%}")
 
 
-def rank_costs(rank, sets, folder):
-    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=RANKS)
-    for name, whole in sets.items():
-        lengths = resampled(whole, 2 * SIZE)
-        # Shards of random sizes, so that ranks run out at different times and hand batches over.
-        parts = np.split(lengths, np.sort(np.random.RandomState(0).choice(len(lengths), 63)))
-        source = Shards(range(len(parts)), lambda i, parts=parts: parts[i].tolist())
-        costs = [len(batch) * max(batch) for batch in StreamLoader(source, Buckets(8), float)]
-        np.save(f"{folder}/{name}-{rank}.npy", costs)
-    dist.barrier()
-    dist.destroy_process_group()
-
-
-def waiting(sets):
-    def idle(costs):
-        return f"{1 - costs.mean() / costs.max(axis=0).mean():.1%}"
-
-    title = f"Compute lost to waiting, buckets of 8 on {RANKS} gloo ranks"
-    header(title, "set", "the same batches in any order", "omniloader")
-    with tempfile.TemporaryDirectory() as folder:
-        start_processes(rank_costs, (sets, folder), RANKS, start_method="fork")
-        for name in sets:
-            costs = np.array([np.load(f"{folder}/{name}-{rank}.npy") for rank in range(RANKS)])
-            row(name, idle(np.random.default_rng(0).permuted(costs, axis=1)), idle(costs))
-
-
 def speed(name, whole):
     lengths, budget = resampled(whole), limit(whole, 32)
     cuts = [MonoCut(str(i), 0, n, 0) for i, n in enumerate(lengths.tolist())]
@@ -104,38 +78,104 @@ def speed(name, whole):
     row(name, *(f"{1e6 * t / SIZE:.1f} µs" for t in (theirs, ours)), f"{theirs / ours:.1f}x")
 
 
-def shares(sets):
-    sources = {name: sharded(resampled(each)) for name, each in sets.items() if each.dtype == int}
-    sources.setdefault("short", sharded(np.arange(1, 17)))
-    weights = np.arange(1, len(sources) + 1) / sum(range(len(sources) + 1))
-    loader = StreamLoader(Mix(sources, weights), Packs(2048, oversize="split"), "n")
-    errors = []  # from the end of the 20th window to the end of the 21st
-    for _ in loader:
-        samples, tokens, _ = np.array([list(each.values()) for each in loader.counts.values()]).T
-        if samples.sum() >= 20 * WINDOW:
-            errors.append(100 * abs(tokens / tokens.sum() - weights))
-        if samples.sum() >= 21 * WINDOW:
-            break
-    header("Token shares of a Mix during its 21st window", "source", "weight", "largest error")
-    for name, weight, error in zip(sources, weights, np.max(errors, axis=0), strict=True):
-        row(name, f"{weight:.1%}", f"{error:.3f} points")
+def many_sources(whole):
+    lengths, tokens = resampled(whole, 500).tolist(), np.zeros(whole.max(), np.int8)
+
+    def serve(sources):
+        def read(_):
+            return ({"n": tokens[:n]} for _ in range(1000 // sources) for n in lengths)
+
+        mix = Mix([Shards(range(4), read)] * sources, [1] * sources, total_tokens=total)
+        drain(StreamLoader(mix, Packs(limit(whole, 8), oversize="split"), "n"))
+
+    samples = 3 * SIZE
+    total = samples * np.mean(lengths)
+    few, many = best_times(
+        partial(serve, 4), partial(serve, 1000), rounds=2, clock=time.process_time
+    )
+    header("CPU time a sample in a Mix", "4 sources", "1,000 sources", "ratio")
+    row(*(f"{1e6 * t / samples:.1f} µs" for t in (few, many)), f"{many / few:.2f}x")
 
 
-def footprint(whole):
-    def run(shards, sizes):
-        source = Shards(range(shards), lambda _: ({"n": bytes(n)} for n in lengths))
-        loader = StreamLoader(source, Budget(limit(whole, 32), oversize="split"), "n")
-        for step, _ in enumerate(loader):
-            if step % 1000 == 0:
-                sizes.append(len(json.dumps(loader.state_dict())))
+class Counting:
+    """A store that counts its calls and bytes."""
 
-    lengths = resampled(whole, 5000).tolist()
-    run(1, [])  # so that what the first use imports is not counted
-    header("Memory and state", "samples", "peak of Python's allocations", "largest state")
-    for shards in (10, 100):
-        sizes = []
-        peak = peak_bytes(partial(run, shards, sizes))
-        row(f"{shards * len(lengths):,}", f"{peak / 1e6:.1f} MB", f"{max(sizes) / 1e3:.0f} kB")
+    counts: ClassVar = Counter()
+
+    def __init__(self, prefix, store):
+        self.store = dist.PrefixStore(prefix, getattr(store, "store", store))
+
+    def __getattr__(self, name):
+        def call(*args):
+            result = getattr(self.store, name)(*args)
+            self.counts["polls" if name == "check" else "calls"] += 1
+            self.counts["written"] += len(args[1]) if name == "append" else 0
+            self.counts["read"] += len(result) if name == "get" else 0
+            self.counts["rounds"] += (name == "append") / 2  # of supplies, and of notes
+            return result
+
+        return call
+
+
+def four_sources(lengths, lanes):
+    """Return a Mix whose samples are their own lengths, with two shards a source for each lane."""
+
+    def read(shard):
+        random = np.random.RandomState(shard)
+        for _ in range(1000):
+            yield from random.choice(lengths, 100).tolist()
+
+    sources = [Shards(range(2 * lanes * i, 2 * lanes * (i + 1)), read) for i in range(4)]
+    return Mix(sources, [4, 3, 2, 1])
+
+
+def serve_lanes(rank, lengths, lanes, window, policy, folder):
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=RANKS)
+    peers._prefixed = Counting
+    loader = StreamLoader(four_sources(lengths, lanes), policy, int, window=window, grid_size=lanes)
+    width, costs, tokens, sizes, seconds = lanes // RANKS, [], 0, [], []
+    steps = int(2.5 * window * lengths.mean() / limit(lengths, 8 if policy.packed else 32))
+    for i, batch in enumerate(islice(loader, steps * width), 1):
+        costs.append(sum(batch) if policy.packed else len(batch) * max(batch))
+        tokens += sum(batch)
+        if i % (steps // 12 * width) == 0 and rank == 0:
+            began = time.thread_time()
+            sizes.append(len(json.dumps(loader.state_dict())))
+            seconds.append(time.thread_time() - began)
+    result = {"costs": costs, "tokens": tokens, "sizes": sizes, "seconds": seconds}
+    Path(folder, f"{rank}.json").write_text(json.dumps(result | Counting.counts))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def in_lanes(whole):
+    columns = ("unused room", "waiting", "largest state", "saving it", "written a lane")
+    columns += ("read a rank", "store calls a rank", "polls")
+    header(
+        "Lanes of a Mix of 4 sources; traffic is for a round", "lanes", "window", "policy", *columns
+    )
+    packs, budget = (
+        Packs(limit(whole, 8), oversize="skip"),
+        Budget(limit(whole, 32), oversize="skip"),
+    )
+    for lanes, window, policy in [(64, WINDOW, packs), (1024, 1000, budget)]:
+        with tempfile.TemporaryDirectory() as folder:
+            given = whole[whole <= policy.max_tokens], lanes, window, policy, folder
+            start_processes(serve_lanes, given, RANKS, start_method="fork")
+            ranks = [json.loads(Path(folder, f"{rank}.json").read_text()) for rank in range(RANKS)]
+        costs = np.hstack([np.reshape(each["costs"], (-1, lanes // RANKS)) for each in ranks])
+        unused = 1 - sum(each["tokens"] for each in ranks) / costs.size / policy.max_tokens
+        first = ranks[0]
+        rounds = first["rounds"] - 1  # joining takes two exchanges too
+        row(
+            *(lanes, window, type(policy).__name__, f"{unused:.2%}"),
+            f"{1 - costs.mean() / costs.max(axis=1).mean():.2%}",
+            f"{max(first['sizes']) / 1e3:.0f} kB",
+            f"{max(first['seconds']):.2f} s",
+            f"{first['written'] / rounds / (lanes // RANKS) / 1e3:.1f} kB",
+            f"{first['read'] / rounds / 1e6:.1f} MB",
+            *(f"{first[name] / rounds:.0f}" for name in ("calls", "polls")),
+        )
 
 
 def stalls(whole):
@@ -161,74 +201,15 @@ def stalls(whole):
         row(readers, workers, *(f"{1e3 * each:.2f} ms" for each in figures))
 
 
-def write_parquet(lengths, folder):
-    """Write documents in which every token is a different number, so that each can be traced."""
-    offsets = np.append(0, np.cumsum(lengths)).astype(np.int32)
-    table = pa.table({"input_ids": pa.ListArray.from_arrays(offsets, np.arange(offsets[-1]))})
-    files, rows = [f"{folder}/{i}.parquet" for i in range(8)], -(-len(table) // 8)
-    for i, file in enumerate(files):
-        pq.write_table(table.slice(i * rows, rows), file)
-    return files
-
-
-def against_datasets(name, whole, folder):
-    lengths, capacity = resampled(whole, int(6e6 / whole.mean())), limit(whole, 8)
-    files, total = write_parquet(lengths, folder), lengths.sum()
-
-    def rows():
-        options = {"split": "train", "streaming": True, "cache_dir": folder}
-        return datasets.load_dataset("parquet", data_files=files, **options)
-
-    def with_trl(strategy):
-        return pack_dataset(rows().shuffle(seed=0, buffer_size=1000), capacity, strategy)
-
-    def join(pack):
-        return {"input_ids": list(chain.from_iterable(piece["input_ids"] for piece in pack))}
-
-    def read(file):
-        for some in pq.read_table(file).to_batches(1024):
-            yield from some.to_pylist()
-
-    def with_ours(source):
-        policy = Packs(capacity, oversize="split")
-        return StreamLoader(source(), policy, "input_ids", window=1000, collate_fn=join)
-
-    def times_served(packs):
-        tokens = np.concatenate([pack["input_ids"] for pack in packs])
-        return np.bincount(tokens, minlength=total)
-
-    for label, make in [
-        *((f"TRL {each}", partial(with_trl, each)) for each in ("bfd", "bfd_split")),
-        ("omniloader on the dataset", partial(with_ours, rows)),
-        ("omniloader on Shards", partial(with_ours, partial(Shards, files, read))),
-    ]:
-        (seconds,) = best_times(lambda make=make: drain(make()), rounds=2, clock=time.process_time)
-        unbroken = times_served(make())
-        first, second, half = make(), make(), total // capacity // 2
-        served = times_served(islice(first, half))
-        second.load_state_dict(first.state_dict())
-        served += times_served(second)
-        shares = (unbroken == 0, served < unbroken, served > 1)
-        rate = f"{unbroken.sum() / seconds / 1e6:.2f} M"
-        row(name, label, rate, *(f"{each.mean():.1%}" for each in shares))
-
-
 def main():
     sets = dict(length_sets(arguments(__doc__).files))
     name = "gsm8k" if "gsm8k" in sets else next(iter(sets))
-    waiting(sets)  # first, because it forks
-    stalls(sets[name])
+    lengths = np.ceil(one_field(sets[name])).astype(int)
+    in_lanes(lengths)  # first, because it forks
+    stalls(lengths)
     quality(sets)
-    speed(name, one_field(sets[name]))
-    shares(sets)
-    footprint(one_field(sets[name]))
-    datasets.disable_progress_bars()
-    datasets.config.HF_HUB_OFFLINE = True  # else even loading local files sends a request
-    columns = ("tokens a CPU second", "tokens lost", "lost by a resume", "repeated by a resume")
-    header("Packing Parquet files, with a buffer of 1,000", "set", "packer", *columns)
-    for each in sorted({name, "clippy_code"} & set(sets)):
-        with tempfile.TemporaryDirectory() as folder:
-            against_datasets(each, one_field(sets[each]), folder)
+    speed(name, lengths)
+    many_sources(lengths)
 
 
 if __name__ == "__main__":
