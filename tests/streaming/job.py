@@ -16,7 +16,9 @@ from tests.streaming.common import read, shards, stream
 
 def main(file):
     attempt, rank = os.environ["TORCHELASTIC_RESTART_COUNT"], int(os.environ["RANK"])
-    dist.init_process_group("gloo", timeout=timedelta(seconds=60))
+    # Gloo would find its last attempt's addresses in the store, so give its group another name.
+    dist.distributed_c10d._world.group_count = 10 * int(attempt)
+    dist.init_process_group("gloo", timeout=timedelta(seconds=40))
 
     indexed = Loader(list(read((0, 30))), Packs(24), "ids", collate_fn=list)
     loaders, served = [stream(shards(40, 9, 3), "split"), indexed], []
