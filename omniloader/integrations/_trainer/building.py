@@ -77,7 +77,7 @@ def our_loader(trainer: Any, dataset: Any, batches: Any, training: bool) -> Trai
         return on_ranks(type(loader)(**given | changes), ranks)
 
     first = on_ranks(loader, ranks) if training else aside()
-    served = TrainerLoader(first, aside, dataset, trainer.args)
+    served = TrainerLoader(first, aside, dataset, trainer)
     trainer._checks.add(collator, served, _policy_of(loader))
     return served
 
@@ -140,7 +140,7 @@ def _of_sampler(trainer: Any, dataset: Any, sampler: Any, training: bool) -> Tra
         return over(uneven, persistent_workers=False)
 
     first = over(sampler) if training else aside()
-    served = TrainerLoader(first, aside, dataset, trainer.args, sampler)
+    served = TrainerLoader(first, aside, dataset, trainer, sampler)
     trainer._checks.add(collator, served, planner.policy)
     return served
 

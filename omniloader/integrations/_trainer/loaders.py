@@ -3,10 +3,9 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from transformers import TrainingArguments
-
 from omniloader._run.indexed import IndexedFeed
 from omniloader._run.loop import FeedLoader
+from omniloader.loading.steps import steps_of
 
 
 def has_steps(loader: FeedLoader) -> bool:
@@ -21,7 +20,7 @@ class TrainerLoader:
         loader: The loader that training or evaluation reads.
         given_sampler: The user's batch sampler, if there is one.
         first_epoch: The epoch that the Trainer's epoch 0 stands for. A resume moves it.
-        due: Makes the next pass, if that is the training loop's and not somebody's peek.
+        is_due: Whether the next pass is the training loop's and not somebody's peek.
     """
 
     def __init__(
@@ -29,15 +28,16 @@ class TrainerLoader:
         loader: FeedLoader,
         aside: Callable[[], FeedLoader],
         dataset: Any,
-        args: TrainingArguments,
+        trainer: Any,
         given_sampler: Any = None,
     ) -> None:
-        self.loader, self._aside, self.args = loader, aside, args
+        self.loader, self._aside, self._trainer, self.args = loader, aside, trainer, trainer.args
         self.given_sampler, self.dataset = given_sampler, loader.arguments.get("data", dataset)
         self.is_indexed = isinstance(loader.feed, IndexedFeed)
         self.has_steps = has_steps(loader)
         self.first_epoch = self.epoch = loader.epoch
-        self.due: Callable[[], Iterator[Any]] | None = None
+        self.is_due = False
+        self._running: Any = None
 
     @property
     def stream(self) -> FeedLoader:
@@ -54,6 +54,7 @@ class TrainerLoader:
         return self.loader.feed.length(self.loader.start)
 
     def set_epoch(self, epoch: int) -> None:
+        self.end_pass()  # older Trainers stop by their count, and leave it open
         self.epoch = self.first_epoch + epoch
         self.loader.set_epoch(self.epoch)
 
@@ -62,9 +63,25 @@ class TrainerLoader:
         return self.items * self.args.gradient_accumulation_steps // self.items_per_step
 
     def __iter__(self) -> Iterator[Any]:
-        due, self.due = self.due, None
-        if due:
-            return due()
+        is_due, self.is_due = self.is_due, False
+        if is_due:
+            return self._training_pass()
         aside = self._aside()
         aside.set_epoch(self.epoch)
         return iter(aside)
+
+    def end_pass(self) -> None:
+        if self._running:
+            self._running.close()
+
+    def _training_pass(self) -> Iterator[Any]:
+        loader, count = self.loader, self._trainer.count_targets
+        is_resumed, is_empty = loader.start.position > 0, True
+        self._running = steps_of(loader, count, None) if self.has_steps else iter(loader)
+        for item in self._running:
+            is_empty = False
+            yield item
+        if is_empty and is_resumed:  # the Trainer would take an empty epoch for the run's end
+            self.first_epoch += 1
+            self.set_epoch(self.epoch + 1 - self.first_epoch)
+            yield from self._training_pass()

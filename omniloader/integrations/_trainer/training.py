@@ -15,7 +15,6 @@ from omniloader.integrations._trainer.loaders import TrainerLoader
 from omniloader.integrations._trainer.schedule import Schedule
 from omniloader.integrations._trainer.steps import Steps
 from omniloader.integrations._trainer.swapping import swapped, wrapped
-from omniloader.loading.steps import steps_of
 
 
 class Training(ExitStack, TrainerCallback):
@@ -55,6 +54,7 @@ class Training(ExitStack, TrainerCallback):
             return values
         _check_even(served)
         self._served = served
+        self.callback(served.end_pass)
         done = checkpoints.resume(served, Path(self._checkpoint)) if self._checkpoint else 0
         schedule = self._schedule = Schedule(served, done)
         # The other callbacks read what the first sets, and may peek at the loader before the last.
@@ -76,19 +76,7 @@ class Training(ExitStack, TrainerCallback):
     @override
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._schedule.begin_pass(next(self._passes), state)
-        self._served.due = self._pass
-
-    def _pass(self) -> Iterator[Any]:
-        served, is_empty = self._served, True
-        loader, mean_over = served.loader, self._trainer.count_targets
-        is_resumed = loader.start.position > 0
-        for item in steps_of(loader, mean_over, None) if served.has_steps else loader:
-            is_empty = False
-            yield item
-        if is_empty and is_resumed:  # the Trainer would take an empty epoch for the run's end
-            served.first_epoch += 1
-            served.set_epoch(served.epoch + 1 - served.first_epoch)
-            yield from self._pass()
+        self._served.is_due = True
 
     def _take(self, items: Iterator[Any], size: int, device: Any) -> tuple[list[Any], Any]:
         """Return an optimizer step, or end the epoch if there is none."""
