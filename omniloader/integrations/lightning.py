@@ -206,11 +206,12 @@ class LightningLoader(Wrapper):
         is_within = loop.is_resuming and self._resume(ours)
         for each in ours:
             each._enter(goes_on=is_within or not loop.is_resuming)
-        is_followed = is_within and len(loop.loaders) == 1
-        if is_followed and isinstance(self._loader.feed, IndexedFeed):
-            loop.move_to(self._training.position)  # other ranks or settings give another count
         loop.recount()
-        if is_followed and not self._training.place.finished:
+        if not is_within or len(loop.loaders) > 1:
+            return
+        if isinstance(self._loader.feed, IndexedFeed):
+            loop.move_to(self._training.position)  # other ranks or settings give another count
+        elif not self._training.place.finished:
             loop.expect_more()
 
     def _resume(self, ours: list["LightningLoader"]) -> bool:
