@@ -17,6 +17,7 @@ from omniloader.report._job import stream_sample
 from omniloader.report.reading import read_lengths
 from omniloader.streaming.sources import Shards
 
+_CAUSAL = "# For a model that predicts the next token, give the loader causal=True."
 _FOR_MODELS = ("input_ids", "labels", "label", "completion_mask", "assistant_masks")
 
 
@@ -30,7 +31,9 @@ def read_source(args: Namespace) -> tuple[Array, Data]:
         _refuse(args, "a token file", "field", "header", "decimal", "tokenizer", "window")
         options = {"dtype": args.dtype, "eos": args.eos}
         line = f"data = {call('TokenFile', args.file, **options)}"
-        return TokenFile(args.file, **options).lengths, Data([line], ["TokenFile"], ["pad_id=0"])
+        return TokenFile(args.file, **options).lengths, Data(
+            [line, _CAUSAL], ["TokenFile"], ["pad_id=0"]
+        )
     if args.tokenizer:
         _refuse(args, "text", "header", "decimal")
         return _texts(args)
@@ -77,7 +80,9 @@ def _corpus(
     hint = "Reading" if args.window else "Reading all (--window reads a part)"
     found = tqdm((len(sample["input_ids"]) for sample in samples), hint, leave=False, delay=2)
     line = f"data = {code}" if args.window else f"data = list({code})  # in memory"
-    return np.fromiter(found, np.int64), Data([*lines, line], ["Shards"], [f"pad_id={pad_id}"])
+    return np.fromiter(found, np.int64), Data(
+        [*lines, line, _CAUSAL], ["Shards"], [f"pad_id={pad_id}"]
+    )
 
 
 def _keys(path: str) -> list[Any]:
