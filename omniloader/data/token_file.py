@@ -43,6 +43,8 @@ class TokenFile(Dataset[dict[str, Array]]):
         ([3, 2], [7, 0])
     """
 
+    _is_pure = True  # reading draws no random number, so a loader need not seed it
+
     def __init__(
         self,
         path: str | os.PathLike[str],
