@@ -13,7 +13,7 @@ from omniloader._checks import whole_number, whole_number_or_none
 from omniloader._run import bare
 from omniloader._run.feed import Feed, Place
 from omniloader._run.ranks import World, check_alone, group_size
-from omniloader._run.workers import Loaded, Pipeline, Workers
+from omniloader._run.workers import NO_WORKERS, Loaded, Pipeline, Workers
 
 T = TypeVar("T")
 
@@ -238,8 +238,8 @@ class FeedLoader:
             self._adopt(loop)
             loop.move_to(loop.pipeline.skip(steps) or loop.place)
             return
-        start, idle = self._start(feed), Workers(None, None, 0)
-        pipeline = Pipeline(feed.open(start), idle, idle.work(feed.fetch, 0), None, True)
+        start, work = self._start(feed), NO_WORKERS.work(feed.fetch, 0)
+        pipeline = Pipeline(feed.open(start), NO_WORKERS, work, None, whole_steps=True)
         try:
             pipeline.start()
             self.go_to(pipeline.skip(steps) or start)

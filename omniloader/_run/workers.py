@@ -203,7 +203,8 @@ class Pipeline:
             self._loader.sampler.tasks = None
             if not failed:
                 self._workers.give_back(self._loader)
-        self._loader = self._results = None
+        # Persistent workers refer to this pipeline, and must end as soon as their loader is gone.
+        self._workers, self._loader, self._results = NO_WORKERS, None, None
         self._unsent.clear()
         self._sent.clear()
 
@@ -268,3 +269,6 @@ def _loaded(job: Job, batch: Any, gaps: list[int]) -> Loaded:
 
 def _unchanged(result: Any) -> Any:
     return result
+
+
+NO_WORKERS = Workers(None, None, 0)
