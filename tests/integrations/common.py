@@ -1,9 +1,7 @@
 """One task and one set of checks for all the frameworks."""
 
 import json
-import multiprocessing
 from itertools import product
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -92,12 +90,6 @@ def epoch_loader(workers=0):
         num_workers=workers,
         persistent_workers=workers > 0,
     )
-
-
-def start_workers_from_a_server(test_module):
-    """Forking while a gloo thread runs can deadlock the child inside os.fork(), now and then."""
-    multiprocessing.set_start_method("forkserver")
-    multiprocessing.set_forkserver_preload([f"tests.integrations.{Path(test_module).stem}"])
 
 
 def from_all_ranks(value):

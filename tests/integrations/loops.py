@@ -102,7 +102,7 @@ def check_weights(weights):
 
 
 def count_syncs(model):
-    """Return a list that grows whenever DDP averages the gradients of `model`."""
+    """Return a list that grows whenever DDP or DeepSpeed averages the gradients of `model`."""
     syncs = []
 
     def hook(group, bucket):
@@ -111,6 +111,8 @@ def count_syncs(model):
 
     if isinstance(model, torch.nn.parallel.DistributedDataParallel):
         model.register_comm_hook(None, hook)
+    elif is_boundary := getattr(model, "is_gradient_accumulation_boundary", None):
+        next(model.parameters()).register_hook(lambda _: syncs.extend([0] * is_boundary()))
     return syncs
 
 

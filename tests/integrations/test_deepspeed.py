@@ -36,13 +36,14 @@ def under_lightning():
     model = Stepping()
     trainer_of(2, max_epochs=2, strategy=on_the_cpu(strategies)).fit(model)
     loops.check_weights(model.model.weight)
+    assert len(model.syncs) == 6
 
 
 def under_fabric():
     fabric = lightning.Fabric(accelerator="cpu", strategy=on_the_cpu(fabric_strategies), devices=2)
     fabric.launch()
     fabric.strategy._format_config()  # the rest of its setup_environment
-    test_fabric.train_in_steps(fabric)
+    assert len(test_fabric.train_in_steps(fabric)) == 6
 
 
 def under_accelerate():

@@ -530,9 +530,12 @@ def test_lr_find_uses_up_no_data(tmp_path, make):
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_the_dataset_is_told_the_epoch(tmp_path, workers):
-    model = fit(Recorder(lambda: epoch_loader(workers)), save=tmp_path, limit_val_batches=0)
+    make = partial(epoch_loader, workers)
+    model = fit(Recorder(make), save=tmp_path, limit_val_batches=0)
     assert {(epoch, *set(batch)) for epoch, batch in model.seen} == {(0, 0), (1, 1), (2, 2)}
-    assert fit(Recorder(epoch_loader), 1, tmp_path / "7-batch").steps == model.steps[7:]
+    assert (
+        fit(Recorder(make), 1, tmp_path / "7-batch", limit_val_batches=0).steps == model.steps[7:]
+    )
 
 
 def test_validation_on_the_same_dataset_leaves_training_in_its_epoch():
