@@ -1,5 +1,5 @@
 site_name: omniloader
-site_description: Samplers and collators for variable-length data in PyTorch
+site_description: Batching for variable-length data in PyTorch
 theme:
   name: material
   font: false
@@ -26,7 +26,10 @@ plugins:
             show_root_heading: true
             show_source: false
 nav:
-  - Start: index.md
+  - index.md
+  - loader.md
+  - steps.md
+  - choosing.md
   - Recipes:
       - recipes/fine-tune.md
       - recipes/packing.md
@@ -37,33 +40,27 @@ nav:
       - recipes/vision-language.md
       - recipes/inference.md
       - recipes/rollouts.md
-  - Batching:
-      - choosing.md
-      - samplers.md
-      - bucketing.md
-      - budgets.md
-      - costs.md
+  - Data and settings:
+      - policies.md
+      - lengths.md
+      - streams.md
+      - corpora.md
+      - data.md
       - tuning.md
       - files.md
-  - Data:
-      - lengths.md
-      - collation.md
-      - data.md
-      - scale.md
-      - streams.md
-  - Training runs:
-      - ranks.md
-      - resuming.md
-      - epochs.md
-      - canonical.md
+      - migrating.md
   - Frameworks:
       - frameworks/index.md
-      - frameworks/lightning.md
-      - frameworks/fabric.md
-      - frameworks/accelerate.md
       - frameworks/transformers.md
-  - migrating.md
-  - extending.md
-  - architecture.md
+      - frameworks/accelerate.md
+      - frameworks/lightning.md
+  - The parts:
+      - samplers.md
+      - bucketing.md
+      - collation.md
+      - make_loader.md
+      - canonical.md
+      - extending.md
+      - architecture.md
   - benchmarks.md
   - reference.md
