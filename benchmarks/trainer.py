@@ -94,7 +94,7 @@ def main():
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--accumulation", type=int, default=4)
     parser.add_argument("--max-length", type=int, default=256)
-    parser.add_argument("--max-tokens", type=int, default=512)
+    parser.add_argument("--budget", type=int, default=512)
     parser.add_argument("--steps", type=int, default=2, help="in each round")
     parser.add_argument("--rounds", type=int, default=2)
     options = parser.parse_args()
@@ -108,14 +108,15 @@ def main():
     samples = [{"input_ids": ids, "labels": [-100, *ids[1:]]} for ids in tokens]
     lengths, size = np.array([*map(len, tokens)]), options.batch_size * options.accumulation
 
+    largest = options.batch_size * options.max_length  # the plain Trainer needs room for this too
     results = defaultdict(list)
     for seed in range(options.rounds):
         shuffled = list(ShuffledSampler(len(samples), seed))[: size * options.steps]
         contenders = {
             "Trainer": (shuffled, None),
             "Trainer, group_by_length": (grouped_like(shuffled, lengths, size), None),
-            f"Budget({options.max_tokens})": (shuffled, Budget(options.max_tokens)),
-            f"Packs({options.max_tokens})": (shuffled, Packs(options.max_tokens)),
+            f"Budget({options.budget})": (shuffled, Budget(options.budget)),
+            f"Packs({largest})": (shuffled, Packs(largest)),
         }
         for name, (order, policy) in contenders.items():
             run = fine_tune(samples, tokenizer, order, policy, seed, options)
@@ -126,12 +127,12 @@ def main():
     header(title, "batches", *columns)
     plain = None
     for name, runs in results.items():
-        real, seconds, cells, largest, losses = map(np.array, zip(*runs, strict=True))
+        real, seconds, cells, peaks, losses = map(np.array, zip(*runs, strict=True))
         speed = real.sum() / seconds.sum()
         plain = plain or (speed, losses)
         change = "other samples" if "group" in name else f"{abs(losses - plain[1]).max():.0e}"
         padding = f"{1 - real.sum() / cells.sum():.0%}"
-        row(name, f"{speed:.0f}", f"{speed / plain[0]:.2f}x", padding, largest.max(), change)
+        row(name, f"{speed:.0f}", f"{speed / plain[0]:.2f}x", padding, peaks.max(), change)
 
 
 if __name__ == "__main__":

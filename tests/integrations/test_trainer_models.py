@@ -56,19 +56,6 @@ def test_another_pad_id_is_noticed(tmp_path):
         trainer.evaluate(SCORED)
 
 
-def test_random_masks_are_not_taken_for_padding(tmp_path):
-    def mask_some(samples):
-        batch = DynamicCollator(masks={"input_ids": "attention_mask"})(samples)
-        is_kept = torch.rand(batch["input_ids"].shape) < 0.5
-        return batch | {"input_ids": batch["input_ids"] * is_kept, "labels": batch["input_ids"]}
-
-    model = tiny_model("bert", hf.AutoModelForMaskedLM)
-    trainer = BatchSamplerTrainer(model, arguments(tmp_path), mask_some, eval_batch_sampler=budget)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "padding changes")
-        assert trainer.evaluate([{"input_ids": row} for row in ROWS])["eval_loss"] > 0
-
-
 def recognizer(folder, norm, policy, processor=None, **options):
     layers = {"conv_dim": [8], "conv_stride": [2], "conv_kernel": [2], "feat_extract_norm": norm}
     model = tiny_model("wav2vec2", hf.AutoModelForCTC, **layers, **options)
@@ -113,6 +100,18 @@ def test_a_model_that_reads_its_padding_gets_no_mask_and_a_warning(tmp_path, nor
     with pytest.warns(UserWarning, match="padding changes the outputs of Wav2Vec2ForCTC"):
         trainer.evaluate(CLIPS)
     assert not [key for key in keys if key.endswith("mask")]
+
+
+def test_augmentation_is_not_taken_for_padding(tmp_path):
+    def with_noise(clips):
+        batch = DynamicCollator(masks={"input_values": "attention_mask"})(clips)
+        return batch | {"input_values": torch.normal(batch["input_values"])}
+
+    trainer = recognizer(tmp_path, "layer", Budget(240))
+    trainer.data_collator = with_noise
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "padding changes")
+        assert trainer.evaluate(CLIPS)["eval_loss"] > 0
 
 
 class Seq2Seq(BatchSamplerTrainer, hf.Seq2SeqTrainer):

@@ -88,7 +88,7 @@ class Checks:
         # The plain Trainer pads too, so a model or collator that cannot be checked goes on.
         with suppress(Exception), seeded(0):
             once, again = (collate(samples)[model.main_input_name] for _ in range(2))
-            if once.equal(again):  # or the collator is random, as for a masked language model
+            if once.equal(again):  # or else the collator augments, and any two runs would differ
                 fault = padding_fault(model, collate, samples)
         if fault:
             warnings.warn(fault, stacklevel=2)
