@@ -16,8 +16,13 @@ from tests.streaming.common import read, shards, stream
 
 def main(file):
     attempt, rank = os.environ["TORCHELASTIC_RESTART_COUNT"], int(os.environ["RANK"])
-    # Gloo would find its last attempt's addresses in the store, so give its group another name.
-    dist.distributed_c10d._world.group_count = 10 * int(attempt)
+    store, _, size = next(dist.rendezvous("env://", timeout=timedelta(seconds=60)))
+    if rank == 0:  # gloo would try its last attempt's addresses; the loader's keys stay
+        for key in store.list_keys():
+            if "/cpu/" in key:
+                store.delete_key(key)
+        store.set(f"cleared {attempt}", "")
+    store.wait([f"cleared {attempt}"])
     dist.init_process_group("gloo", timeout=timedelta(seconds=40))
 
     indexed = Loader(list(read((0, 30))), Packs(24), "ids", collate_fn=list)

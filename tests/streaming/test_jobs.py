@@ -4,12 +4,14 @@ import json
 import re
 from pathlib import Path
 
+import pytest
 import torch
 
 from tests.helpers import ROOT, flat, python
 from tests.streaming.common import all_tokens, shards, tokens
 
 
+@pytest.mark.skipif(not hasattr(torch.distributed.Store, "list_keys"), reason="needs a newer torch")
 def test_a_job_that_torchrun_restarts_goes_on_in_the_old_store(tmp_path):
     (file := tmp_path / "states.json").write_text("[]")
     python("--max-restarts", 1, Path(__file__).with_name("job.py"), file, ranks=2)
