@@ -58,7 +58,7 @@ class Peers:
         self._lobby, self._world, self._size = lobby, world, len(world.members)
         self._signals, self._timeouts = signals, (timeout, joining)
         self._is_first, self._me, self._token = index == 0, index, uuid4().hex
-        self._store = _prefixed(self._token, lobby) if self._is_first else None
+        self._store: Any = _prefixed(self._token, lobby) if self._is_first else None
         self._number = self._greeted = 0
 
     def agree(self, settings: Mapping[str, Any]) -> None:
@@ -103,7 +103,10 @@ class Peers:
         return [notes[rank] for rank in range(self._size)]
 
     def swap(self, parcels: Mapping[int, T]) -> dict[int, T]:
-        """Send each parcel to the rank that is its key, and return those received, by sender."""
+        """Send each parcel to the rank that is its key, and return those received, by sender.
+
+        Follow it with a `gather`, so that the store's host stays until all have their parcels.
+        """
         me, name = self._me, "parcels/{}".format
         self._number += 1
         for to in parcels.keys() - {me}:

@@ -50,8 +50,8 @@ def bookmark_of(state: Mapping[str, Any], settings: Mapping[str, Any]) -> Bookma
 
     pieces = np.zeros(len(spans), PIECE)
     pieces["lane"] = lane
-    for row, (*name, whole, start, length) in zip(pieces, spans, strict=True):
-        row["source"], row["shard"], row["position"] = name
+    for row, (*sample, whole, start, length) in zip(pieces, spans, strict=True):
+        row["source"], row["shard"], row["position"] = sample
         row["start"], row["tokens"] = start, np.sum(length)
         row["after"] = np.sum(whole) - start - np.sum(length)
     pieces.sort(order=["source", "shard", "position", "start"])

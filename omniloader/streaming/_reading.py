@@ -140,7 +140,7 @@ class Reading:
             measure = _fields if callable(key) else size_of
             lengths = values if kinds <= {int, float} else each("length", measure, values)
             array = as_array(lengths)
-            for at in np.flatnonzero(field_sum(~np.isfinite(array) | (array < 0))):
+            for at in np.flatnonzero(field_sum(~np.isfinite(array) | (array < 0))).tolist():
                 raise ValueError(
                     f"{setup.where(*name, positions[at])} has length {lengths[at]}, but a length "
                     "must be finite and not negative"
@@ -155,9 +155,10 @@ class Reading:
         limits = self.setup.limits
         tokens = list(map(sum, lengths)) if type(lengths[0]) is tuple else lengths
         if limits.oversize == "skip":
-            return np.where(limits.too_long(limits.room(as_array(lengths))), None, tokens).tolist()
+            skipped = limits.too_long(limits.room(as_array(lengths))).tolist()
+            return [None if skip else n for skip, n in zip(skipped, tokens, strict=True)]
         if limits.oversize == "truncate":
-            return list(map(min, tokens, repeat(self.setup.longest)))
+            return np.minimum(tokens, self.setup.longest or 0).tolist()
         return tokens
 
     @contextmanager

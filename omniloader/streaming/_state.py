@@ -5,6 +5,7 @@ import warnings
 import zlib
 from base64 import b64decode, b64encode
 from collections.abc import Mapping, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from omniloader._run.ranks import World
@@ -116,7 +117,7 @@ def restore(state: Any, setup: Setup, lanes: Lanes, world: World, data_changed: 
 
 def _read(state: Any) -> _Saved:
     fields = _FORMAT.read(state)
-    head = [fields[name] for name in ("rank", "num_replicas", "epoch", "step", "finished")]
+    head = itemgetter("rank", "num_replicas", "epoch", "step", "finished")(fields)
     place = fields["place"]
     try:
         if fields[_FORMAT.key] == 1:

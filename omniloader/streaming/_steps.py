@@ -87,7 +87,8 @@ def rising_steps(allotments: Sequence[Allotment], first: int, seed: int | None) 
     lanes serve batches of similar cost together, roughly even if their ranks do not talk.
     """
     sizes = [each.steps for each in allotments]
-    steps = luck = np.arange(sum(sizes))
+    steps: Array = np.arange(sum(sizes))
+    luck = steps
     if seed is not None:
         steps = permutation(len(steps), seed + first + 1)
         luck = np.random.PCG64(seed).advance(first).random_raw(len(steps))

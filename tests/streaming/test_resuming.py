@@ -389,6 +389,13 @@ def test_presharded_ranks_keep_their_own_samples_under_another_policy():
         make(0, "budget").replace(source=shards(30)).load_state_dict(states[0])
 
 
+def test_a_presharded_stream_may_change_its_ranks_and_shards_between_epochs():
+    state = state_after(stream(shards(9, 9), presharded=True), None)
+    options = {"num_replicas": 2, "rank": 1, "tail": "uneven", "presharded": True}
+    loader = resumed(stream(shards(7), **options), state)
+    assert (loader.epoch, tokens(loader)) == (1, all_tokens(shards(7)))
+
+
 def test_another_ranks_own_state_loads_only_between_epochs():
     ranks = [stream(shards(20, 30), num_replicas=2, rank=r, tail="uneven") for r in (0, 1)]
     epochs = [list(ranks[1]), list(ranks[1])]
