@@ -5,7 +5,7 @@ import warnings
 import zlib
 from base64 import b64decode, b64encode
 from collections.abc import Mapping, Sequence
-from operator import itemgetter
+from functools import partial
 from typing import Any, NamedTuple
 
 from omniloader._run.ranks import World
@@ -117,20 +117,21 @@ def restore(state: Any, setup: Setup, lanes: Lanes, world: World, data_changed: 
 
 def _read(state: Any) -> _Saved:
     fields = _FORMAT.read(state)
-    head = itemgetter("rank", "num_replicas", "epoch", "step", "finished")(fields)
+    head = fields["rank"], fields["num_replicas"], fields["epoch"], fields["step"]
+    saved = partial(_Saved, *head, fields["finished"])
     place = fields["place"]
     try:
         if fields[_FORMAT.key] == 1:
             settings = _format1.settings_of(fields)
             bookmark = _format1.bookmark_of(fields, settings)
-            return _Saved(*head, settings, fields["num_replicas"], None, bookmark)
+            return saved(settings, fields["num_replicas"], None, bookmark)
         listings = [
             Listing(name, tuple(shards), sizes and tuple(sizes))
             for name, shards, sizes in json.loads(zlib.decompress(b64decode(place["sources"])))
         ]
         replay = place["replay"] and Replay(place["replay"][0], _bookmark(place["replay"][1]))
         rest = listings, _bookmark(place["bookmark"]), place["within"], replay
-        return _Saved(*head, json.loads(fields["settings"]), place["lanes"], *rest)
+        return saved(json.loads(fields["settings"]), place["lanes"], *rest)
     except (ValueError, TypeError, LookupError, zlib.error) as error:
         raise ValueError(f"state is damaged: it cannot be read ({error!r})") from None
 

@@ -16,7 +16,7 @@ from tests.streaming.common import read, shards, stream
 
 def main(file):
     attempt, rank = os.environ["TORCHELASTIC_RESTART_COUNT"], int(os.environ["RANK"])
-    store, _, size = next(dist.rendezvous("env://", timeout=timedelta(seconds=60)))
+    store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=60)))
     if rank == 0:  # gloo would try its last attempt's addresses; the loader's keys stay
         for key in store.list_keys():
             if "/cpu/" in key:
