@@ -185,7 +185,7 @@ def run(name, texts, tokenizer, folder, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", nargs="?", help="your own files, with the key 'text'")
-    parser.add_argument("--megabytes", type=float, default=5, help="of text, for each table")
+    parser.add_argument("--megabytes", type=float, default=4, help="of text, for each table")
     parser.add_argument("--rounds", type=int, default=2)
     args = parser.parse_args()
     datasets.disable_progress_bars()
