@@ -37,7 +37,7 @@ class Tokenizing:
             self._splits_special = backend.encode_special_tokens or getattr(
                 tokenizer, "split_special_tokens", False
             )
-            self._backend = _copy(type(backend), backend.to_str(), self._splits_special)
+            self._backend = _copy(backend.__class__, backend.to_str(), self._splits_special)
 
     def text_of(self, value: Any) -> str:
         """Return a string as it is, and chat messages as the tokenizer's template writes them."""

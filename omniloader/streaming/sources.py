@@ -131,7 +131,7 @@ class _Prepared:
 
     def __call__(self, shard: Any, start: int = 0, wanted: Wanted | None = None) -> Iterator[Any]:
         numbered = enumerate(_from(self.read, self.seek, shard, start), start)
-        pairs = (
+        pairs: Iterator[tuple[str | None, Any]] = (
             (None, None)
             if sample is None or (wanted and not wanted(at))
             else self._parts(at, sample)
