@@ -89,6 +89,6 @@ def step_order(planner: Planner, order: Order) -> Order:
 
 
 def order_digest(planner: Planner, order: Order, at: int) -> str:
-    """Return what a state knows an order by: its size, and the samples near position `at`."""
+    """Return what a state knows an order by: its size, and the indices near position `at`."""
     near = as_indices("sampler", order[max(at - _NEAR, 0) : at + _NEAR], len(planner.lengths))
-    return f"{checksum('<f8', near, planner.lengths[near])} of {len(order)}"
+    return f"{checksum('<i8', near)} of {len(order)}"

@@ -1,6 +1,6 @@
 """The feed whose batches are planned for a whole epoch or window, as the batch samplers' are."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import islice
 from typing import Any
@@ -9,12 +9,12 @@ import numpy as np
 from typing_extensions import override
 
 from omniloader._checks import Array
-from omniloader._core.epochs import Section
+from omniloader._core.epochs import Bookmark, Phase, Section
 from omniloader._core.steps import Share
 from omniloader._run.feed import Slot
 from omniloader._run.indexed import CountedPlace, IndexedFeed, Steps
 from omniloader._run.items import COUNTS, Items
-from omniloader._run.place import IndexedPlace, Pass
+from omniloader._run.place import IndexedPlace, Pass, Remaining
 from omniloader._run.ranks import World
 from omniloader._run.resuming import saved_form
 from omniloader._run.state import State
@@ -80,9 +80,20 @@ class BatchFeed(IndexedFeed):
         return self._plans.restore(state, self.planner, self.share, self.replan, self.fixed_grid), 0
 
     @override
+    def _begun_at(self, at: IndexedPlace, step: int) -> IndexedPlace:
+        epoch = self._plans.draw(at, self.planner)
+        section = epoch.find(Bookmark((Phase(self.planner, step),)), step)
+        return replace(at, position=step * self.share.per_step, remaining=Remaining(epoch, section))
+
+    @override
     def _view(self, place: CountedPlace) -> dict[str, Any]:
-        view = {"the order of the samples": self.pass_from(place).remaining.digest}
-        return view if self.uneven else view | {"position": (place.position, place.finished)}
+        remaining = self.pass_from(place).remaining
+        if self.uneven and len(remaining.section.plan) < 2 * self.planner.grid.size:
+            return {}  # a rank without a second batch could not tell a look from a loop
+        return {
+            "the order of the samples": remaining.digest,
+            "position": (place.position, place.finished),
+        }
 
 
 @dataclass(eq=False)

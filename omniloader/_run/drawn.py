@@ -1,6 +1,7 @@
 """The feed whose steps are the next samples of the epoch's order, cut into micro-batches."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain, pairwise
 from typing import Any
 
@@ -51,7 +52,7 @@ class StepFeed(IndexedFeed):
             jobs = map(self.items.job, firsts.tolist(), (batch.tolist() for batch in batches[mine]))
             yield [Slot(job, after) for job in jobs]
             read = step.stop
-        if not number and len(order) and not self._earlier:
+        if not number and len(order):
             raise ValueError(
                 f"epoch {at.epoch} has no step: its {len(order)} samples are all skipped, or are "
                 "too few for a whole step and tail='drop' leaves them out"
@@ -81,6 +82,10 @@ class StepFeed(IndexedFeed):
         at, read = IndexedPlace(state.epoch, state.torch_seed, state.step), state.plan["read"]
         check_order(state, self._digest(at, read))
         return at, read
+
+    @override
+    def _begun_at(self, at: IndexedPlace, step: int) -> IndexedPlace:
+        return replace(at, position=step)
 
     @override
     def _view(self, place: CountedPlace) -> dict[str, Any]:

@@ -67,6 +67,7 @@ class IndexedFeed(ABC):
         self.fetch, self.seed = samples.reader, samples.planner.seed
         self.uneven = samples.planner.grid.tail == "uneven"
         self._told: set[str] = set()
+        self._is_trusted = False
         self._serve(samples.pieces(samples.needed_cut()), [])
 
     @abstractmethod
@@ -83,8 +84,12 @@ class IndexedFeed(ABC):
         """Return the place of a state from the middle of an epoch, and what it has `read`."""
 
     @abstractmethod
+    def _begun_at(self, at: IndexedPlace, step: int) -> IndexedPlace:
+        """Return the start of the epoch `at`, with its first step numbered `step`."""
+
+    @abstractmethod
     def _view(self, place: CountedPlace) -> dict[str, Any]:
-        """Return what the ranks must agree on, besides the data and the planner's settings."""
+        """Return what the ranks must agree on, besides data and settings, or {} for no check."""
 
     def first_place(self, epoch: int | None = None, before: Any = None) -> CountedPlace:
         source = self._samples.source
@@ -95,7 +100,7 @@ class IndexedFeed(ABC):
 
     def open(self, place: CountedPlace) -> "ReadySteps":
         self.fetch([], place.epoch)  # the loop's own copy of the dataset learns the epoch too
-        return ReadySteps(place.feed._steps(place), partial(place.feed._confirm, place))
+        return ReadySteps(place.feed._steps(place), partial(self._confirm, place))
 
     def length(self, place: CountedPlace) -> int:
         return place.feed._length(place)
@@ -130,10 +135,13 @@ class IndexedFeed(ABC):
         at, read = IndexedPlace(saved.epoch, saved.torch_seed, finished=saved.finished), 0
         saved = replace(saved, plan=saved.plan | {"earlier": []})
         if saved.is_mid_epoch:
-            if (_cut_of(saved), _is_drawn(saved)) == (feed.items.cut, self.draws_steps):
+            if feed._has_items_of(saved):
                 at, read = feed._resumed(saved)
             else:
                 feed = self._after([*feed._earlier, saved])
+                at = feed._begun_at(at, saved.step + bool(saved.within_step))
+        # Ranks that take uneven steps may now be anywhere, so they cannot wait for each other.
+        self._is_trusted = self.uneven
         # The state is the same on every rank, so each takes an equal part of the job's counts.
         job = np.array(saved.plan.get("counts", [0] * len(COUNTS)), float)
         own, rest = np.divmod(job, self.world.num_replicas)
@@ -168,15 +176,29 @@ class IndexedFeed(ABC):
         items, twin = self._samples, copy.copy(self)
         for state in earlier:
             items = items.pieces(_cut_of(state))
-            items = items.only(_unserved(items, state))
+            items = items.only(
+                _unserved(items, state), self.planner.shuffle and not _is_drawn(state)
+            )
         twin._serve(items.pieces(items.needed_cut()), earlier)
         return twin
 
+    def _has_items_of(self, state: State) -> bool:
+        cuts = _cut_of(state), self.items.cut
+        if _is_drawn(state) != self.draws_steps:
+            return False
+        # Truncation changes a plan, but not an order.
+        return cuts[0] == cuts[1] or (self.draws_steps and all(c.truncate for c in cuts if c))
+
     def _confirm(self, place: CountedPlace) -> None:
-        if self.world.num_replicas > 1:
-            data = {"lengths": self.planner.lengths_digest, "epoch": place.epoch}
-            view = data | settings_of(self.planner) | self._view(place)
-            check_agree(self.world, view, self._timeout)
+        feed = place.feed
+        if self.world.num_replicas == 1 or self._is_trusted or not (view := feed._view(place)):
+            return
+        data = {
+            "lengths": self._samples.digest or feed.planner.lengths_digest,
+            "epoch": place.epoch,
+        }
+        settings = settings_of(feed.planner) | feed.items.fingerprint()
+        check_agree(self.world, data | settings | view, self._timeout)
 
 
 def _cut_of(state: State) -> Cut | None:

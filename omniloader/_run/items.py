@@ -9,7 +9,7 @@ from typing_extensions import override
 from omniloader._checks import Array, as_indices
 from omniloader._core.costs import Pricing
 from omniloader._core.epochs import Order
-from omniloader._core.plan import Plan, field_sum, offsets_of, ranges, widened
+from omniloader._core.plan import Plan, checksum, field_sum, offsets_of, ranges, widened
 from omniloader._core.planner import Planner
 from omniloader._core.rules import Rules
 from omniloader._core.seeding import epoch_seed, permutation
@@ -19,6 +19,7 @@ from omniloader._run.indices import IndexSource
 from omniloader._samples import read_samples
 
 COUNTS = ("samples", "tokens", "skipped", "padding")
+_READ_WHOLE = 1 << 22
 _told: dict[int, int] = {}  # each dataset's latest epoch, since two loaders may share one
 
 
@@ -80,6 +81,14 @@ class Items:
     spans: Spans | None = None
     cut: Cut | None = None
 
+    def fingerprint(self) -> dict[str, str]:
+        """Return checksums of what a planner's settings only say is there."""
+        planner, some = self.planner, probes(len(self.planner.lengths))
+        room = planner.room(some)
+        found = {"the regime": room, "the cost": planner.limits.pricing.of_samples(room)}
+        found |= {f"the keys of {name}": keys for name, keys in planner.rules.at(some).items()}
+        return {name: checksum("<f8", values) for name, values in found.items()}
+
     def needed_cut(self) -> Cut | None:
         """Return the cut that the policy asks for, if any item is too long."""
         limits = self.planner.limits
@@ -97,16 +106,18 @@ class Items:
         parents = np.repeat(np.arange(len(lengths)), counts)
         before = ranges(np.zeros_like(counts), counts) * cut.longest
         taken = self._taken(parents, before, np.minimum(lengths[parents] - before, cut.longest))
-        return replace(taken, source=_PieceSource(self.source, counts, self.is_shuffled), cut=cut)
+        source = (
+            self.source if cut.truncate else _PieceSource(self.source, counts, self.is_shuffled)
+        )
+        return replace(taken, source=source, cut=cut)
 
-    def only(self, items: Array) -> "Items":
+    def only(self, items: Array, shuffle: bool) -> "Items":
         """Return some of the items, with what truncation took from them."""
         lengths, spans = self.planner.lengths[items], self.spans
         if spans and self.cut and self.cut.truncate:
             lengths = (spans.wholes - spans.starts)[items]
-        shuffle, each = self.planner.shuffle, np.ones(len(items), np.int64)
-        source = _PieceSource(IndexSource(range(len(items))), each, shuffle)
-        return replace(self._taken(items, 0, lengths), source=source, is_shuffled=shuffle, cut=None)
+        source = _PieceSource(IndexSource(range(len(items))), np.ones(len(items), int), shuffle)
+        return replace(self._taken(items, 0, lengths), source=source, cut=None)
 
     def job(self, number: int, items: list[int]) -> Job:
         lengths = self.planner.lengths[items]
@@ -154,6 +165,13 @@ class Items:
         }
         planner = replace(planner, lengths=lengths, rules=Rules(**rules))
         return replace(self, planner=planner, spans=Spans(owners, wholes, starts + offsets))
+
+
+def probes(size: int) -> Array:
+    """Return the indices that a checksum reads: all, or of huge data some runs spread evenly."""
+    if size <= _READ_WHOLE:
+        return np.arange(size)
+    return ranges(np.linspace(0, size - 1024, 64, dtype=np.int64), np.full(64, 1024))
 
 
 class _PieceSource(IndexSource):

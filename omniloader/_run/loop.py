@@ -4,9 +4,11 @@ import copy
 import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from typing_extensions import Self
 
 from omniloader._checks import whole_number, whole_number_or_none
@@ -35,7 +37,7 @@ class Loop:
         self.pipeline: Pipeline | None = None  # until the loop ends
         # Each place with the number of items before it, in one value: a signal handler may save.
         self._recent = deque([(0, start)], _MAX_REWIND + 1)
-        self._is_confirmed = False
+        self._is_confirmed = self.was_trained_on = False
 
     @property
     def received(self) -> int:
@@ -65,6 +67,12 @@ class Loop:
     def count(self, event: str, index: Any) -> None:
         """Count an event for the source of the sample at `index`."""
         self.events[_source_of(index), event] += 1
+
+    def watch_training(self) -> AbstractContextManager[Any]:
+        """Return a context that notes whether an optimizer steps during the loop's first item."""
+        if self.received > 1:
+            return nullcontext()
+        return register_optimizer_step_post_hook(lambda *_: setattr(self, "was_trained_on", True))
 
     def confirm(self) -> None:
         """Check, once, that the other ranks serve the same run."""
@@ -170,8 +178,8 @@ class FeedLoader:
     def replace(self, **changes: Any) -> Self:
         """Return a loader with some arguments changed, such as `num_replicas`, `rank` and `group`.
 
-        It starts from the state and epoch that were given to `load_state_dict` and `set_epoch`.
-        It does not know which batches this loader has served since.
+        It starts from the state and epoch that were given to `load_state_dict` and `set_epoch`,
+        and after any `skip`. It does not know which batches this loader has served since.
         """
         other = type(self)(**(self._arguments | changes))
         if self._loaded is not None:
@@ -210,9 +218,10 @@ class FeedLoader:
     def counts(self) -> dict[Any, dict[str, float]]:
         """What this rank has served, for each source of a `Mix`, or else under the key 0.
 
-        `samples`, `tokens`, `padding` and the tokens `skipped` add up over epochs and resumes. The
-        others are since the loader was made: samples that were `None` and so `unreadable`, batches
-        `repeated` in their place, and `empty_steps` that had no target.
+        `samples`, `tokens`, `padding` and the tokens `skipped` add up over epochs and resumes. A
+        state does not hold the others: samples that were `None` and so `unreadable`, batches
+        `repeated` in their place, and `empty_steps` that had no target. After a resume those start
+        from 0, and `samples` includes the ones that were unreadable before it.
         """
         counts, loop = self.feed.counts(self.place), self.loop
         counts = {name: row | {e: row.get(e, 0) for e in EVENTS} for name, row in counts.items()}
@@ -245,6 +254,7 @@ class FeedLoader:
             self.go_to(pipeline.skip(steps) or start)
         finally:
             pipeline.close("it had skipped its steps")
+        self._loaded = self.state_dict(), False
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
         """Return the whole job's place after the last batch that the loop received.
@@ -272,6 +282,7 @@ class FeedLoader:
         """
         self._reset(self.feed.restore(state, data_changed))
         self._loaded, self._asked = (copy.deepcopy(state), data_changed), None
+        self._events = Counter()
 
     def go_to(self, place: Place) -> None:
         """Make the next loop go on from one of the feed's places."""
@@ -305,7 +316,8 @@ class FeedLoader:
                 loop.receive(place)
                 if not whole_steps:
                     loop.reach(place)
-                yield item
+                with loop.watch_training():
+                    yield item
                 self._adopt(loop)
                 loop.reach(place)
                 loop.confirm()
@@ -313,7 +325,10 @@ class FeedLoader:
             loop.confirm()
             loop.move_to(pipeline.queue.end())
         except GeneratorExit:
-            if loop in self._looks:
+            is_alone = self._looks == [loop] and not (self._loop and self._loop.pipeline)
+            if loop.was_trained_on and is_alone:
+                self._adopt(loop)
+            elif loop in self._looks:
                 self._count_look()
             raise
         except BaseException as error:

@@ -3,9 +3,8 @@
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
-from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader
 
 from omniloader._run.indexed import IndexedFeed
@@ -15,7 +14,6 @@ from omniloader.integrations._sampler_loader import SamplerLoader
 from omniloader.loading import Loader
 from omniloader.loading.steps import MeanOver, Step, steps_of
 
-T = TypeVar("T")
 Given: TypeAlias = FeedLoader | DataLoader[Any]
 Context: TypeAlias = Callable[[], AbstractContextManager[Any]]
 
@@ -77,7 +75,7 @@ class LoopWrapper(Wrapper):
 
     def with_indices(self) -> Iterator[tuple[list[Any], Any]]:
         """Loop over `(indices, batch)`, as `Loader.with_indices` does."""
-        pairs = self._watched(self._loader.with_indices())
+        pairs = self._loader.with_indices()
         return ((indices, self._to_device(batch)) for indices, batch in pairs)
 
     def map(self, fn: Callable[[Any], Any]) -> list[Any]:
@@ -99,15 +97,8 @@ class LoopWrapper(Wrapper):
         load_entry(self._loader, state, self._data_changed)
 
     def _steps(self, mean_over: MeanOver, model: Any, unfinished: Context) -> Iterator[Step]:
-        steps = self._watched(steps_of(self._loader, mean_over, model))
+        steps = steps_of(self._loader, mean_over, model)
         return (step.map(self._to_device).within(unfinished) for step in steps)
-
-    def _watched(self, items: Iterator[T]) -> Iterator[T]:
-        """A loop that trains on its first item and then stops is more than a look."""
-        for item in items:
-            with register_optimizer_step_post_hook(lambda *_: self._loader.keep_look()):
-                yield item
-            yield from items
 
 
 def deepspeed_boundary(model: Any) -> Context:

@@ -10,12 +10,13 @@ import numpy as np
 
 from omniloader._checks import Array, positive_number, unread_lengths, whole_number
 from omniloader._core.drawing import StepSize
+from omniloader._core.plan import checksum
 from omniloader._core.planner import Grid
 from omniloader._core.policies import Buckets, Policy, limits_of
 from omniloader._run.batched import BatchFeed
 from omniloader._run.drawn import StepFeed
 from omniloader._run.feed import Feed
-from omniloader._run.items import DatasetReader, Items
+from omniloader._run.items import DatasetReader, Items, probes
 from omniloader._run.ranks import World
 from omniloader.sampling import DistributedBatchSampler, PlannedBatchSampler, ShuffledSampler
 
@@ -52,9 +53,9 @@ def indexed_feed(
     options: dict[str, Any] = {"window": window, "shuffle": shuffle, "seed": seed, **keys}
     batches = PlannedBatchSampler(sampler, fitted, whole_policy, pool_size=pool_size, **options)
     planner = replace(batches.runner.planner, lengths=lengths, policy=policy, spread_copies=True)
-    samples = Items(
-        DatasetReader(dataset), batches.runner.source, planner, planner.lengths_digest, is_shuffled
-    )
+    known = checksum("<f8", lengths if window is None else lengths[probes(len(lengths))])
+    digest = f"{len(lengths)} samples with checksum {known}"
+    samples = Items(DatasetReader(dataset), batches.runner.source, planner, digest, is_shuffled)
     grid = {"grid_size": grid_size, "tail": tail, "same_group": same_group}
     if step_size is None and step_tokens is None:
         return partial(_batch_feed, samples, batches, grid, timeout)

@@ -50,17 +50,15 @@ def measure_all(
         rows = read_each(dataset, partial(_values, wanted), workers.count, workers.context)
         for at, name in enumerate(wanted):
             values = [row[at] for row in rows]
-            found[name] = as_array(values) if name == "length" else values
+            found[name] = as_array(values) if name == "length" else _filled(name, values)
     return Measured(found.pop("length"), key if isinstance(key, str | int) else None), found
 
 
 def _is_key(name: str, value: Any) -> bool:
     if isinstance(value, str):
         return (name, value) != ("apart", "copies")
-    return callable(value) or isinstance(value, int | np.integer) or (name, value is None) == _BARE
-
-
-_BARE = ("length", True)  # the sample itself is the sequence
+    is_bare = name == "length" and value is None  # the sample itself is the sequence
+    return is_bare or callable(value) or isinstance(value, int | np.integer)
 
 
 def _values(keys: Mapping[str, Any], sample: Any, index: int) -> list[Any]:
@@ -71,9 +69,18 @@ def _values(keys: Mapping[str, Any], sample: Any, index: int) -> list[Any]:
 
 
 def _rule_key(name: str, key: Any, sample: Any, index: int) -> Any:
-    if sample is None:  # it will be left out, so any key will do that binds it to no other
-        return "None" if name == "group_by" else f"None at {index}"
+    if sample is None:
+        return ...
     try:
         return plain_key(look_up(key, sample))
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} failed at index {index}: {error}") from error
+
+
+def _filled(name: str, keys: list[Any]) -> list[Any]:
+    """Give each sample that is `None` a key that binds it to no other, and makes no new group."""
+    group = next((key for key in keys if key is not ...), 0)
+    return [
+        key if key is not ... else group if name == "group_by" else f"None at {index}"
+        for index, key in enumerate(keys)
+    ]

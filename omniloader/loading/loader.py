@@ -1,5 +1,6 @@
 """The one name that replaces `DataLoader`."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
@@ -174,12 +175,14 @@ class Loader(FeedLoader):
         if not isinstance(feed := self.checked_feed(), IndexedFeed):
             raise TypeError("map needs indexed data; for a stream, loop over with_indices()")
         outputs, unreadable = map_batches(feed, self._workers, fn)
-        self._count_unreadable(self._events, unreadable)
+        self._count_unreadable(Counter(), unreadable)  # it warns, but map moves no count
         return outputs
 
     @override
     def replace(self, **changes: Any) -> Self:
-        return super().replace(**(({} if "data" in changes else self._found) | changes))
+        other = super().replace(**(({} if "data" in changes else self._found) | changes))
+        other._arguments = self._arguments | changes  # so that other data is measured anew
+        return other
 
     @override
     def _batches(self) -> Iterator[Loaded]:

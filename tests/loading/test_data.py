@@ -204,3 +204,10 @@ def test_copies_are_kept_apart_as_far_as_they_can_be():
     many = list(few.replace(sampler=[*range(200), *[7] * 200]))
     assert set(map(len, many)) == {4}
     assert many.count([7] * 4) <= 6  # by chance a sixteenth of the 100, and when sorted 48
+
+
+def test_a_none_sample_is_no_group_of_its_own():
+    data = [None if i == 2 else {"input_ids": [1], "g": i % 2} for i in range(24)]
+    loader = Loader(data, Budget(3), group_by="g", same_group=True, grid_size=2, collate_fn=len)
+    with pytest.warns(UserWarning, match="is None"):
+        assert sum(loader) == 23

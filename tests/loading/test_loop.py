@@ -175,7 +175,7 @@ def test_a_state_loads_on_any_ranks_and_settings_with_each_token_once(names):
     assert loader.epoch == 1
 
 
-@pytest.mark.parametrize("steps", [{}, {"step_size": 8}])
+@pytest.mark.parametrize("steps", [{}, {"step_size": 8}, {"window": 12}])
 @pytest.mark.parametrize("done", [2, 1000])
 def test_other_data_or_another_seed_is_refused_and_changes_nothing(steps, done):
     loader = loader_of(rows(60), **steps)
@@ -184,7 +184,7 @@ def test_other_data_or_another_seed_is_refused_and_changes_nothing(steps, done):
     for other, message in [
         (loader_of(rows(61), **steps), "the data was 60"),
         (loader_of(rows(60, longest=19), **steps), "the data was 60"),
-        (loader.replace(seed=1), "seed was 0 and is now 1"),
+        (loader_of(rows(60), seed=1, **steps), "seed was 0 and is now 1"),
     ]:
         before = other.state_dict()
         with pytest.raises(ValueError, match=message):
@@ -198,7 +198,7 @@ def test_another_order_is_refused_within_an_epoch(steps):
     loader = loader_of(rows(60), **steps)
     loader.skip(2)
     with pytest.raises(ValueError, match=r"another order|other indices"):
-        loader.replace(sampler=ol.ShuffledSampler(60, 5)).load_state_dict(loader.state_dict())
+        loader_of(rows(60), sampler=range(60), **steps).load_state_dict(loader.state_dict())
 
 
 def test_a_samplers_state_loads():
@@ -224,3 +224,30 @@ def test_batches_of_several_fields_go_on_as_steps():
 def test_a_collator_that_draws_at_random_is_seeded_too(data):
     first, second = (loader_of(data, collate_fn=lambda _: random.random()) for _ in range(2))
     assert list(first) == list(second) != list(first)
+
+
+@both_kinds
+def test_one_batch_that_was_trained_on_is_more_than_a_look(data):
+    loader, optimizer = loader_of(data), torch.optim.SGD([torch.zeros(1)])
+    for _ in loader:
+        optimizer.step()
+        break
+    assert (loader.state_dict()["step"], loader.epoch) == (1, 1)
+
+
+def test_replace_keeps_a_skip_and_measures_new_data():
+    loader = loader_of(rows(60), length="input_ids")
+    loader.set_epoch(3)
+    loader.skip(1)
+    assert list(loader.replace()) == list(loader)
+    other = loader_of(rows(60), length="input_ids").replace(seed=1).replace(data=rows(3))
+    assert sorted(flat(other)) == [0, 1, 2]
+
+
+def test_a_last_sample_after_steps_is_left_out_with_a_warning_and_the_epoch_ends():
+    steps = loader_of(rows(9), step_size=4)
+    steps.skip(2)
+    batches = loader_of(rows(9), num_replicas=2, rank=0)
+    batches.load_state_dict(steps.state_dict())
+    with pytest.warns(UserWarning, match="1 samples are left out"):
+        assert (list(batches), batches.epoch) == ([], 1)

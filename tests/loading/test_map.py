@@ -72,7 +72,7 @@ def test_samples_that_are_left_out_get_none_and_nothing_moves():
     state = loader.state_dict()
     with pytest.warns(UserWarning, match="is None"):
         assert loader.map(sums) == [3, None, None, 4]
-    assert (loader.state_dict(), loader.counts[0]["unreadable"]) == (state, 1)
+    assert (loader.state_dict(), loader.counts[0]["unreadable"]) == (state, 0)
 
 
 def test_map_says_what_it_cannot_do():

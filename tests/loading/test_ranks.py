@@ -1,12 +1,14 @@
 """What only several ranks can get wrong."""
 
+from itertools import islice
+
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.nn.parallel import DistributedDataParallel
 
-from omniloader import Budget, Loader
+from omniloader import Budget, Loader, NativeLength
 from tests.helpers import flat
 from tests.loading.common import ids, rows
 from tests.ranks import on_ranks
@@ -19,6 +21,11 @@ def disagreements():
         ({"seed": rank}, 0, "seed"),
         ({"policy": Budget(48 + rank)}, 0, "max_tokens"),
         ({"sampler": [*range(rank, 60), *range(rank)]}, 0, "order of the samples"),
+        (
+            {"data": [*rows(59), {"id": 59, "input_ids": [1] * (1 + rank)}], "window": 9},
+            0,
+            "lengths",
+        ),
         ({}, rank, "epoch"),
         ({"num_replicas": 2, "rank": 0}, 0, "no process"),
     ]:
@@ -28,6 +35,22 @@ def disagreements():
         next(batches)
         with pytest.raises(ValueError, match=name):
             next(batches)
+    for options, name in [
+        ({"group_by": [i % (2 + rank) for i in range(60)]}, "keys of group_by"),
+        ({"policy": Budget(48, regime=NativeLength(2 + rank))}, "regime"),
+        ({"policy": Budget(48, cost=lambda n: n + rank)}, "cost"),
+    ]:
+        loader = Loader(rows(60), **{"policy": Budget(48)} | options, step_size=9, collate_fn=ids)
+        with pytest.raises(ValueError, match=name):
+            next(loader.steps("samples"))
+
+
+def uneven_ranks_go_their_own_ways():
+    next(iter(Loader(rows(2), batch_size=2, tail="uneven", collate_fn=ids, timeout=5)), None)
+    loader = Loader(rows(60), Budget(48), tail="uneven", collate_fn=ids, timeout=5)
+    served = list(islice(loader, 3 if dist.get_rank() else None))
+    loader.load_state_dict(loader.state_dict())
+    return served + [batch for _ in range(loader.epoch, 1) for batch in loader]
 
 
 def one_rank_looks_and_then_all_loop():
@@ -76,14 +99,18 @@ def one_rank_loops_alone():
 def everything(folder):
     disagreements()
     a_sharded_checkpoint(folder)
-    results = one_rank_looks_and_then_all_loop(), an_unreadable_batch()
+    results = (
+        one_rank_looks_and_then_all_loop(),
+        an_unreadable_batch(),
+        uneven_ranks_go_their_own_ways(),
+    )
     one_rank_loops_alone()
     return results
 
 
 def test_two_ranks(tmp_path):
-    served, unreadable = zip(*on_ranks(2, everything, tmp_path), strict=True)
-    assert sorted(flat(flat(served))) == list(range(60))
+    served, unreadable, uneven = zip(*on_ranks(2, everything, tmp_path), strict=True)
+    assert sorted(flat(flat(served))) == sorted(flat(flat(uneven))) == list(range(60))
     steps, weights, repeated = zip(*unreadable, strict=True)
     assert steps[0] == steps[1] == [4] * 4 + [3] * 4 + [2] * 4 + [1] * 4
     assert weights[0] == weights[1]

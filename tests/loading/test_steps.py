@@ -283,3 +283,14 @@ def test_steps_say_what_they_cannot_count():
         loader.replace(num_replicas=2, rank=0).steps("samples")
     with pytest.raises(ValueError, match="uneven"):
         loader.replace(num_replicas=2, rank=0, tail="uneven").steps("samples")
+
+
+@pytest.mark.filterwarnings("ignore:truncating")
+@pytest.mark.parametrize("options", [{}, {"window": 100}, {"sampler": range(5000)}])
+def test_truncation_changes_no_step(options):
+    options |= {"step_size": 1000, "collate_fn": ids}
+    expected = step_indices(Loader(rows(5000), Packs(99), **options))
+    first, second = (Loader(rows(5000), Packs(n, oversize="truncate"), **options) for n in (9, 12))
+    first.skip(2)
+    second.load_state_dict(first.state_dict())
+    assert (len(second), step_indices(second), step_indices(first)) == (5, *[expected[2:]] * 2)
