@@ -27,18 +27,24 @@ def tests(session):
 
 @nox.session
 def frameworks(session):
-    """The newest Lightning, Accelerate, transformers, TRL and datasets. It downloads one model."""
-    session.install(TORCH, "pytorch-lightning", "trl>=1.20", "-e", f".[test,{FRAMEWORKS}]")
+    """The newest Lightning, Accelerate, transformers and others. It downloads three models."""
+    peers = "pytorch-lightning", "sentence-transformers>=6.3", "trl>=1.20"
+    session.install(TORCH, *peers, "-e", f".[test,{FRAMEWORKS}]")
+    # Once DeepSpeed is installed, Accelerate imports it in every process, which is slow.
     pytest(session, "tests/integrations")
+    session.install("setuptools", "wheel")
+    session.install("--no-build-isolation", "deepspeed~=0.20.4")
+    pytest(session, "tests/integrations", "-k", "deepspeed")
 
 
 @nox.session
 def oldest(session):
-    """The oldest frameworks that pyproject.toml allows. It downloads one small model."""
+    """The oldest frameworks that pyproject.toml allows. It downloads small models."""
     floors = {each.replace(">=", "==") for name in FRAMEWORKS.split(",") for each in EXTRAS[name]}
     twin = next(f"pytorch-{each}" for each in floors if each.startswith("lightning"))
     session.install(TORCH, *sorted(floors), twin, "-e", ".[test]")
-    newest_only = ("models", "recipes", "trl")  # they use TRL, or the models' newest settings
+    # These use TRL, sentence-transformers, or the models' newest settings.
+    newest_only = ("models", "packed_attention", "recipes", "sentence_transformers", "trl")
     ignored = (f"--ignore=tests/integrations/test_{name}.py" for name in newest_only)
     pytest(session, "tests/integrations", *ignored)
 

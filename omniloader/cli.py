@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from importlib.util import find_spec
 
-from omniloader.report._job import Job
 from omniloader.report._sources import read_source
+from omniloader.report._workload import Workload
 from omniloader.report.tuning import compare
 
 __all__ = ["main"]
@@ -29,7 +29,7 @@ def _tune(args: argparse.Namespace) -> None:
     if args.plot and find_spec("matplotlib") is None:
         raise ValueError("--plot needs matplotlib: pip install matplotlib")
     lengths, data = read_source(args)
-    job = Job.of(
+    workload = Workload.of(
         lengths,
         args.batch_size,
         args.max_tokens,
@@ -40,11 +40,11 @@ def _tune(args: argparse.Namespace) -> None:
         args.window,
         args.estimate_from,
     )
-    result = compare(job, data)
+    result = compare(workload, data)
     if args.plot:
         from omniloader.report._plot import draw
 
-        draw(result, job).savefig(args.plot, dpi=110)
+        draw(result, workload).savefig(args.plot, dpi=110)
     print(json.dumps(asdict(result), indent=2) if args.json else result)
 
 

@@ -54,22 +54,21 @@ def _ends(planner: Planner, samples: Array, size: StepSize) -> Iterator[tuple[in
     may_end = np.arange(1, count + 1)
     if planner.rules.together:
         may_end = np.append(np.flatnonzero(np.diff(planner.rules.together.at(samples))) + 1, count)
-    tokens = field_sum(widened(planner.lengths[samples])) if size.tokens else samples
-    while first < count:
-        if size.samples:
-            end = int(may_end[min(may_end.searchsorted(first + size.samples), len(may_end) - 1)])
-            yield end, end - first >= size.samples
-        else:
-            # Summing from the step's own start rounds floats alike, wherever a run resumes.
-            while (sums := tokens[first : first + guess].cumsum())[-1] <= size.tokens:
-                if first + guess >= count:
-                    break
-                guess *= 2
-            fit = first + sums.searchsorted(size.tokens, "right")
-            after, within = may_end.searchsorted([first, fit], "right")
-            end = int(may_end[max(after, within - 1)])
-            yield end, end < count or sums[-1] >= size.tokens
+    while size.samples and first < count:
+        end = int(may_end[may_end.searchsorted(min(first + size.samples, count))])
+        yield end, end - first >= size.samples
         first = end
+    tokens = field_sum(widened(planner.lengths[samples[first:]]))
+    while size.tokens and first < count:
+        # Summing from the step's own start rounds floats alike, wherever a run resumes.
+        sums = tokens[first : first + guess].cumsum()
+        if sums[-1] <= size.tokens and first + guess < count:
+            guess *= 2
+            continue
+        fit = first + int(sums.searchsorted(size.tokens, "right"))
+        after, within = may_end.searchsorted([first, fit], "right").tolist()
+        first = int(may_end[max(after, within - 1)])
+        yield first, first < count or sums[-1] >= size.tokens
 
 
 def step_order(planner: Planner, order: Order) -> Order:

@@ -144,7 +144,7 @@ class Workers:
     def _new_loader(self, work: Any) -> DataLoader[Any]:
         # With a generator of its own, DataLoader leaves torch's global one alone.
         generator = self._options.get("generator") or torch.Generator()
-        options = self._options | {"generator": generator, "collate_fn": _unchanged}
+        options: dict[str, Any] = self._options | {"generator": generator, "collate_fn": _unchanged}
         return DataLoader(work, None, sampler=_Tasks(), num_workers=self.count, **options)
 
 

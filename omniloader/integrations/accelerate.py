@@ -63,7 +63,11 @@ class AccelerateLoader(LoopWrapper):
         check_no_accumulation(self._accelerator.gradient_accumulation_steps)
         # Under DeepSpeed, `accelerator.backward` takes the optimizer's step if this is set.
         set_sync = partial(setattr, self._accelerator, "sync_gradients")
-        return self._steps(mean_over, model, partial(switched_off, set_sync))
+        return self._tracked(self._steps(mean_over, model, partial(switched_off, set_sync)))
+
+    @override
+    def with_indices(self) -> Iterator[tuple[list[Any], Any]]:
+        return self._tracked(super().with_indices())
 
     def _place(self, batch: Any) -> Any:
         accelerator = self._accelerator
@@ -71,13 +75,12 @@ class AccelerateLoader(LoopWrapper):
             return batch
         return send_to_device(batch, accelerator.device, accelerator.non_blocking)
 
-    @override
-    def _watched(self, items: Iterator[T]) -> Iterator[T]:
+    def _tracked(self, items: Iterator[T]) -> Iterator[T]:
         """Tell Accelerate of the epoch's last item, with which gradient accumulation ends."""
         progress = _Progress(self._accelerator)
         progress.begin()
         try:
-            for item in super()._watched(items):
+            for item in items:
                 progress.end_of_dataloader = self._loader.reached.finished
                 yield item
         finally:

@@ -22,7 +22,7 @@ from omniloader.integrations._trainer.loaders import TrainerLoader
 from omniloader.integrations._trainer.losses import count_targets
 from omniloader.integrations._trainer.ranks import undo_evaluation_setup
 from omniloader.integrations._trainer.swapping import swapped
-from omniloader.integrations._trainer.training import Training
+from omniloader.integrations._trainer.training import TrainerRun
 from omniloader.sampling import PlannedBatchSampler
 
 __all__ = ["BatchSamplerTrainer", "check_packing", "use_packed_attention"]
@@ -60,7 +60,7 @@ class BatchSamplerTrainer(Trainer):
             trl.check_trainer(type(self))  # before it loads a model
         self.train_batch_sampler, self.eval_batch_sampler = train_batch_sampler, eval_batch_sampler
         self.check_packing, self._checks, self._replan = check_packing, Checks(self), False
-        self._training: Training | None = None
+        self._training: TrainerRun | None = None
         super().__init__(*args, **kwargs)
         made = self.data_collator
         is_given = any(each is made for each in (*args, *kwargs.values()))
@@ -103,7 +103,7 @@ class BatchSamplerTrainer(Trainer):
         if checkpoint is True:
             checkpoint = get_last_checkpoint(self.args.output_dir)
         with (
-            Training(self, checkpoint) as training,
+            TrainerRun(self, checkpoint) as training,
             swapped(self, _training=training, _replan=replan, train_batch_sampler=batches),
             sentences.gathering(self),
         ):

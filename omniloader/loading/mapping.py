@@ -36,7 +36,8 @@ def map_batches(
     check_agree(world, view, workers.timeout)
     costliest_first = np.argsort(-planner.costs(plan), kind="stable") if len(plan) else plan.order
     mine = plan.serving(costliest_first[world.rank :: world.num_replicas])
-    waiting, outputs, unreadable = deque(mine.batches()), {}, []
+    outputs: dict[int, Any] = {}
+    waiting, unreadable = deque(mine.batches()), []
     bar = tqdm(total=int(mine.sizes.sum()), desc="map", unit="sample", disable=world.rank > 0)
     with bar, torch.no_grad():
         while waiting:

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from omniloader.report._job import POLICIES, Job, Setting
+from omniloader.report._workload import POLICIES, Setting, Workload
 
 
 class Data(NamedTuple):
@@ -30,15 +30,22 @@ def stand_in(line: str, names: list[str], is_stream: bool) -> Data:
     return Data(lines, [*names, "Shards"], ["lambda i: lengths[i]", "collate_fn=list"])
 
 
-def python_for(setting: Setting, job: Job, data: Data) -> str:
+def python_for(setting: Setting, workload: Workload, data: Data) -> str:
     """Return a program that builds the setting as `loader`."""
     policy, lines = POLICIES[setting.kind].__name__, list(data.lines)
     options = _keywords(setting.of_policy)
-    if job.quadratic:
-        cost = f"n + n**2 / {job.quadratic!r}"
-        options.append(f"cost=lambda n: {cost if job.lengths.ndim == 1 else f'({cost}).sum(1)'}")
+    if workload.quadratic:
+        cost = f"n + n**2 / {workload.quadratic!r}"
+        options.append(
+            f"cost=lambda n: {cost if workload.lengths.ndim == 1 else f'({cost}).sum(1)'}"
+        )
     own = {name: setting.options.get(name) for name in ("step_size", "window")}
-    arguments = ["data", "policy", *data.arguments, *_keywords(own | {"seed": job.seed or None})]
+    arguments = [
+        "data",
+        "policy",
+        *data.arguments,
+        *_keywords(own | {"seed": workload.seed or None}),
+    ]
     lines += [
         f"policy = {policy}({', '.join(options)})",
         f"loader = Loader({', '.join(arguments)})",

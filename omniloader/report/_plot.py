@@ -7,27 +7,27 @@ from matplotlib.ticker import PercentFormatter
 
 from omniloader._checks import Array
 from omniloader._core.plan import field_sum
-from omniloader.report._job import Job, Setting
 from omniloader.report._results import Trial, TuneResult
+from omniloader.report._workload import Setting, Workload
 
 _DATA, _PADDING, _BUDGET, _PACKING = "#2f6f9f", "#f2c9a0", "#3f9b6d", "#8a5fa8"
 _STEPS = "#d1662b"
 _BATCHES_SHOWN = 10
 
 
-def draw(result: TuneResult, job: Job) -> Figure:
+def draw(result: TuneResult, workload: Workload) -> Figure:
     """Draw the lengths, waste against repeats, and some batches before and after."""
     figure = Figure(figsize=(11, 7), layout="constrained")
     (spread, trade), (before, after) = figure.subplots(2, 2)
     after.sharex(before)
-    _draw_lengths(spread, field_sum(job.lengths))
+    _draw_lengths(spread, field_sum(workload.lengths))
     _draw_trade(trade, result)
     for axes, trial, title in (
         (before, result.trials[0], "Before"),
         (after, result.recommended, "After"),
     ):
         axes.set_title(f"{title}: {trial.name} ({trial.waste:.1%} waste)")
-        _draw_batches(axes, trial, job)
+        _draw_batches(axes, trial, workload)
     after.legend(loc="lower right", frameon=False)
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
@@ -68,10 +68,10 @@ def _draw_trade(axes: Axes, result: TuneResult) -> None:
     axes.legend(frameon=False)
 
 
-def _draw_batches(axes: Axes, trial: Trial, job: Job) -> None:
-    batches = job.epoch(Setting(trial.kind, trial.options), 0).plan.batches()
+def _draw_batches(axes: Axes, trial: Trial, workload: Workload) -> None:
+    batches = workload.epoch(Setting(trial.kind, trial.options), 0).plan.batches()
     for row, batch in zip(range(_BATCHES_SHOWN), batches, strict=False):
-        lengths = job.lengths[batch]
+        lengths = workload.lengths[batch]
         own = np.sort(field_sum(lengths))[::-1]
         edges = row + 0.6 + 0.8 * np.linspace(0, 1, len(own) + 1)
         for values, color, name in (

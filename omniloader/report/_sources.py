@@ -13,7 +13,7 @@ from omniloader.data._files import endings, find, needs
 from omniloader.data._formats import READERS
 from omniloader.data.token_file import TokenFile
 from omniloader.report._code import Data, call, stand_in
-from omniloader.report._job import stream_sample
+from omniloader.report._workload import stream_sample
 from omniloader.report.reading import read_lengths
 from omniloader.streaming.sources import Shards
 

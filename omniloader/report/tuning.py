@@ -12,9 +12,9 @@ from omniloader._core.costs import Pricing
 from omniloader._core.limits import Limits
 from omniloader._core.plan import Plan, run_numbers
 from omniloader.report._code import Data, python_for, stand_in
-from omniloader.report._job import Job, Setting
 from omniloader.report._measures import wasted_share
 from omniloader.report._results import Trial, TuneResult
+from omniloader.report._workload import Setting, Workload
 
 __all__ = ["Trial", "TuneResult", "tune"]
 
@@ -56,59 +56,67 @@ def tune(
         >>> tune(range(1, 1001), batch_size=8).recommended.name
         'bucket, window=400'
     """
-    job = Job.of(
+    workload = Workload.of(
         lengths, batch_size, max_tokens, step_size, ranks, seed, quadratic, window, estimate_from
     )
-    return compare(job, stand_in("# lengths is what you passed to tune().", [], bool(window)))
+    return compare(workload, stand_in("# lengths is what you passed to tune().", [], bool(window)))
 
 
-def compare(job: Job, data: Data) -> TuneResult:
+def compare(workload: Workload, data: Data) -> TuneResult:
     """Try every setting. The printed code begins with `data`."""
-    settings = tqdm(list(job.settings()), "Trying settings", leave=False, delay=2)
-    trials = [_trial(setting, job) for setting in settings]
-    best, rule = _choose(trials, job)
+    settings = tqdm(list(workload.settings()), "Trying settings", leave=False, delay=2)
+    trials = [_trial(setting, workload) for setting in settings]
+    best, rule = _choose(trials, workload)
     return TuneResult(
-        num_samples=job.num_samples,
-        oversize=job.oversize,
+        num_samples=workload.num_samples,
+        oversize=workload.oversize,
         trials=trials,
         recommended=best,
         rule=rule,
-        code=python_for(Setting(best.kind, best.options), job, data),
-        estimated_from=len(job.lengths) if job.is_sampled else None,
-        quadratic=job.quadratic,
-        window=job.window,
+        code=python_for(Setting(best.kind, best.options), workload, data),
+        estimated_from=len(workload.lengths) if workload.is_sampled else None,
+        quadratic=workload.quadratic,
+        window=workload.window,
     )
 
 
-def _trial(setting: Setting, job: Job) -> Trial:
-    (plan, turns), ranks = job.epoch(setting, 0), job.ranks or 1
-    pricing, lengths = Pricing(setting.kind == "packing", job.cost), job.lengths[plan.indices]
+def _trial(setting: Setting, workload: Workload) -> Trial:
+    (plan, turns), ranks = workload.epoch(setting, 0), workload.ranks or 1
+    pricing, lengths = (
+        Pricing(setting.kind == "packing", workload.cost),
+        workload.lengths[plan.indices],
+    )
     costs = pricing.of_batches(lengths, plan.offsets)
     useful, spent = pricing.of_samples(lengths).sum().item(), costs.sum().item()
     if pricing.packed:  # a pack has no padding, so its waste is the room that it leaves empty
-        fullness = Limits(pricing, max_tokens=job.max_tokens).fullness(lengths, plan.offsets)
+        fullness = Limits(pricing, max_tokens=workload.max_tokens).fullness(lengths, plan.offsets)
         useful, spent = fullness.sum().item(), np.maximum(fullness, 1).sum().item()
     steps = int(turns[-1]) // ranks + 1
     slowest = np.bincount(turns, costs, steps * ranks).reshape(steps, ranks).max(axis=1)
 
     # What was measured may be a part of the data, which may also lack the longest sample.
-    scale = max(1, job.num_samples / len(lengths))
+    scale = max(1, workload.num_samples / len(lengths))
     largest = Pricing(pricing.packed).of_batches(lengths, plan.offsets).max().item()
     if scale > 1:
-        largest = max(largest, job.longest.sum().item() * setting.options.get("batch_size", 1))
+        largest = max(largest, workload.longest.sum().item() * setting.options.get("batch_size", 1))
     if size := setting.options.get("step_size"):
-        steps, batches = -(-job.num_samples // size), round(len(plan) * scale)
-        repeats = min(1, (size - 1) / max(job.num_samples - 1, 1))  # sharing a step is chance
+        steps, batches = -(-workload.num_samples // size), round(len(plan) * scale)
+        repeats = min(1, (size - 1) / max(workload.num_samples - 1, 1))  # sharing a step is chance
     else:
         steps = ceil(round(steps * scale, 6))
-        batches, repeats = steps * ranks, _repeat_rate(plan, job.epoch(setting, 1).plan) / scale
+        batches, repeats = (
+            steps * ranks,
+            _repeat_rate(plan, workload.epoch(setting, 1).plan) / scale,
+        )
     return Trial(
         *setting,
         num_batches=batches,
         largest_batch=largest,
         waste=wasted_share(useful, spent),
         repeat_rate=repeats,
-        wait=wasted_share(costs.sum().item(), ranks * slowest.sum().item()) if job.ranks else None,
+        wait=wasted_share(costs.sum().item(), ranks * slowest.sum().item())
+        if workload.ranks
+        else None,
         num_steps=steps,
     )
 
@@ -123,25 +131,25 @@ def _repeat_rate(plan: Plan, following: Plan) -> float:
     return pairs(np.unique(both, return_counts=True)[1]) / max(pairs(np.diff(plan.offsets)), 1)
 
 
-def _choose(trials: list[Trial], job: Job) -> tuple[Trial, str]:
+def _choose(trials: list[Trial], workload: Workload) -> tuple[Trial, str]:
     """Return the trial to recommend, and the reason in words."""
-    kind = "steps" if job.step_size else "budget" if job.max_tokens else "bucket"
+    kind = "steps" if workload.step_size else "budget" if workload.max_tokens else "bucket"
     eligible = [trial for trial in trials if trial.kind == kind]
-    if job.step_size:
+    if workload.step_size:
         best, rule = eligible[0], "The model learns exactly what random steps would teach it."
-    elif job.window:
+    elif workload.window:
         best, rule = eligible[-1], "It uses your window. A smaller one would only save memory."
     else:
         least = min(trial.lost for trial in eligible)
         close = [trial for trial in eligible if trial.lost <= least + _TOLERANCE]
         best = min(close, key=lambda trial: trial.repeat_rate)
         rule = (
-            f"It has the fewest repeats of the {'budgets' if job.max_tokens else 'buckets'} whose "
-            f"{'waste and wait are' if job.ranks else 'waste is'} within {_TOLERANCE * 100:g} "
+            f"It has the fewest repeats of the {'budgets' if workload.max_tokens else 'buckets'} whose "
+            f"{'waste and wait are' if workload.ranks else 'waste is'} within {_TOLERANCE * 100:g} "
             "points of the lowest."
         )
-    if not (job.step_size or job.window):
+    if not (workload.step_size or workload.window):
         rule += "\nChoose steps instead to train exactly as random batches do."
-    if job.max_tokens:
+    if workload.max_tokens:
         rule += "\nChoose packing instead if your model takes packed rows."
     return best, rule

@@ -17,7 +17,7 @@ from omniloader.integrations._trainer.steps import Steps
 from omniloader.integrations._trainer.swapping import swapped, wrapped
 
 
-class Training(ExitStack, TrainerCallback):
+class TrainerRun(ExitStack, TrainerCallback):
     """Wraps a Trainer's methods for one run. Leaving the block undoes every change.
 
     Attributes:
@@ -29,7 +29,7 @@ class Training(ExitStack, TrainerCallback):
         self._trainer, self._checkpoint, self._passes = trainer, checkpoint, count()
         self.served: TrainerLoader | None = None
 
-    def __enter__(self) -> "Training":
+    def __enter__(self) -> "TrainerRun":
         args = self._trainer.args
         if args.auto_find_batch_size:
             warnings.warn(

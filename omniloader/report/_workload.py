@@ -47,7 +47,7 @@ class Setting(NamedTuple):
         return {name: value for name, value in self.options.items() if name in names}
 
 
-class Epoch(NamedTuple):
+class Outcome(NamedTuple):
     """All ranks' batches in order. A batch's turn is `step * ranks + rank`."""
 
     plan: Plan
@@ -60,7 +60,7 @@ def stream_sample(window: int, ranks: int | None) -> int:
 
 
 @dataclass(frozen=True, eq=False)
-class Job:
+class Workload:
     """The checked arguments of `tune`. `lengths` are the ones to measure, perhaps a sample."""
 
     lengths: Array
@@ -87,7 +87,7 @@ class Job:
         quadratic: float | None,
         window: int | None,
         estimate_from: int | None,
-    ) -> "Job":
+    ) -> "Workload":
         sample = array = as_lengths(lengths)
         if not len(array):
             raise ValueError("lengths is empty; give one length for each sample")
@@ -146,7 +146,7 @@ class Job:
             yield from (Setting(kind, options | {"window": w}) for w in self._windows(kind))
             yield Setting(kind, options | whole)
 
-    def epoch(self, setting: Setting, epoch: int) -> Epoch:
+    def epoch(self, setting: Setting, epoch: int) -> Outcome:
         """Return the batches of an epoch. Of steps, the first few hundred stand for all."""
         (kind, options), ranks, count = setting, self.ranks or 1, len(self.lengths)
         if kind == "random":
@@ -171,7 +171,7 @@ class Job:
         sampler = DistributedBatchSampler(sampler, ranks, 0, balance=ranks > 1)
         sampler.set_epoch(epoch)
         plan = chained([part.joined() for part in whole_epoch(sampler.runner)])
-        return Epoch(plan, np.arange(len(plan)))
+        return Outcome(plan, np.arange(len(plan)))
 
     def _own_limit(self) -> dict[str, Any]:
         """Without `max_tokens`, a micro-batch may hold half of a random batch's tokens."""
@@ -186,7 +186,7 @@ class Job:
         sizes = sizes if kind == "bucket" else [float(f"{size:.2g}") for size in sizes]
         return [int(size) for size in sizes if 1 < len(self.lengths) / size <= _MOST_WINDOWS]
 
-    def _dealt_by_torch(self, ranks: int, epoch: int) -> Epoch:
+    def _dealt_by_torch(self, ranks: int, epoch: int) -> Outcome:
         """Return the batches that a `DistributedSampler` and a `DataLoader` give every rank."""
         dataset: Any = self.lengths
         sampler: Any = DistributedSampler(dataset, 1, 0, seed=self.seed % 2**63)
@@ -198,9 +198,9 @@ class Job:
         return _epoch_of([batch for step in steps for batch in step], range(len(steps) * ranks))
 
 
-def _epoch_of(batches: Any, turns: Any) -> Epoch:
+def _epoch_of(batches: Any, turns: Any) -> Outcome:
     offsets = offsets_of(list(map(len, batches)))
-    return Epoch(Plan(np.concatenate(batches), offsets, np.arange(len(batches))), np.array(turns))
+    return Outcome(Plan(np.concatenate(batches), offsets, np.arange(len(batches))), np.array(turns))
 
 
 def _limit_for(lengths: Array, max_tokens: Any) -> float | tuple[float, ...]:
