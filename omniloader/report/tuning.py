@@ -144,7 +144,8 @@ def _choose(trials: list[Trial], workload: Workload) -> tuple[Trial, str]:
         close = [trial for trial in eligible if trial.lost <= least + _TOLERANCE]
         best = min(close, key=lambda trial: trial.repeat_rate)
         rule = (
-            f"It has the fewest repeats of the {'budgets' if workload.max_tokens else 'buckets'} whose "
+            f"It has the fewest repeats of the {'budgets' if workload.max_tokens else 'buckets'} "
+            "whose "
             f"{'waste and wait are' if workload.ranks else 'waste is'} within {_TOLERANCE * 100:g} "
             "points of the lowest."
         )
