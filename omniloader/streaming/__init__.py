@@ -10,8 +10,8 @@ A sample passes through the modules in this order:
 6. `_rounds` runs all that in a background thread, and talks to the other ranks.
 7. `_queue` hands the steps to the loop, which knows a stream only as a `_feed`.
 
-`_bookmarks` records what is unserved, `_place` adds the step, and `_state` saves and loads that.
-`_changes` carries a bookmark over to other lanes or data.
+`_backlog` records what is unserved, `_place` adds the step, and `_state` saves and loads that.
+`_changes` carries a backlog over to other lanes or data.
 
 The modules share these terms:
 

@@ -1,4 +1,4 @@
-"""Carrying a bookmark over to other lanes or other data, with nothing served twice."""
+"""Carrying a backlog over to other lanes or other data, with nothing served twice."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -7,33 +7,33 @@ from itertools import pairwise
 import numpy as np
 
 from omniloader._checks import Array
-from omniloader.streaming._bookmarks import COUNTS, PART, Bookmark, shard_starts
+from omniloader.streaming._backlog import COUNTS, PART, Backlog, shard_starts
 from omniloader.streaming._dealing import RING, Dealer, Listing, Part, deal
 
 
 def level_laps(
-    bookmark: Bookmark, lap: Callable[[int, int], Iterable[Part]], sources: Iterable[int]
-) -> Bookmark:
+    backlog: Backlog, lap: Callable[[int, int], Iterable[Part]], sources: Iterable[int]
+) -> Backlog:
     """Give each lane its parts of the laps that others have begun, so that all are in one lap."""
-    tallies, parts = bookmark.tallies.copy(), bookmark.parts.tolist()
-    lanes = bookmark.lanes
+    tallies, parts = backlog.tallies.copy(), backlog.parts.tolist()
+    lanes = backlog.lanes
     for source in sources:
         laps = tallies["lap"][source :: len(tallies) // len(lanes)]
         reached = dict(zip(lanes, laps.tolist(), strict=True))
         for later in range(laps.min() + 1, laps.max() + 1):
             parts += [part for part in lap(source, later) if reached.get(part.lane, later) < later]
         laps[:] = laps.max()
-    return Bookmark.joined([Bookmark(tallies, np.array(parts, PART), bookmark.held)])
+    return Backlog.joined([Backlog(tallies, np.array(parts, PART), backlog.held)])
 
 
-def carry_over(bookmark: Bookmark, old: Dealer, new: Dealer) -> tuple[Bookmark, int]:
-    """Return what is left of `old`'s `bookmark` for `new`, and how many held samples are gone."""
+def carry_over(backlog: Backlog, old: Dealer, new: Dealer) -> tuple[Backlog, int]:
+    """Return what is left of `old`'s `backlog` for `new`, and how many held samples are gone."""
     numbers = {listing.name: i for i, listing in enumerate(new.listings)}
     kept = {i: numbers[each.name] for i, each in enumerate(old.listings) if each.name in numbers}
     changed = {
         i for i, j in kept.items() if old.lanes != new.lanes or old.listings[i] != new.listings[j]
     }
-    tallies, parts, held = level_laps(bookmark, old.lap, sorted(changed))
+    tallies, parts, held = level_laps(backlog, old.lap, sorted(changed))
     shards = {i: _renumbered(old.listings[i], new.listings[j]) for i, j in kept.items()}
 
     by_source: dict[int, list[Part]] = defaultdict(list)
@@ -49,8 +49,8 @@ def carry_over(bookmark: Bookmark, old: Dealer, new: Dealer) -> tuple[Bookmark, 
     dealt = [part for i in kept for part in by_source[i]]
 
     moved = _moved(held, kept, shards, dealt, new.lanes)
-    result = Bookmark(_summed(tallies, old, new, kept), np.array(dealt, PART), moved)
-    return Bookmark.joined([result]), len(held) - len(moved)
+    result = Backlog(_summed(tallies, old, new, kept), np.array(dealt, PART), moved)
+    return Backlog.joined([result]), len(held) - len(moved)
 
 
 def _renumbered(old: Listing, new: Listing) -> dict[int, int]:
@@ -112,7 +112,7 @@ def _moved(
 
 def _summed(tallies: Array, old: Dealer, new: Dealer, kept: dict[int, int]) -> Array:
     """Return tallies for the new lanes and sources, whose sums over the lanes go on."""
-    result = Bookmark.blank(new.lanes, len(new.listings)).tallies
+    result = Backlog.blank(new.lanes, len(new.listings)).tallies
     before = tallies.reshape(len(old.lanes), -1)[:, list(kept)]
     after, columns = result.reshape(len(new.lanes), -1), list(kept.values())
     is_same = old.lanes == new.lanes

@@ -14,7 +14,7 @@ from omniloader._core.policies import Buckets, Policy
 from omniloader._run.feed import Feed, Job
 from omniloader._run.ranks import World
 from omniloader._samples import Key
-from omniloader.streaming._bookmarks import COUNTS, Bookmark
+from omniloader.streaming._backlog import COUNTS, Backlog
 from omniloader.streaming._dealing import Part
 from omniloader.streaming._hugging_face import is_stream
 from omniloader.streaming._place import Start, StreamPlace
@@ -135,13 +135,13 @@ class StreamFeed:
 
     def first_place(self, epoch: int | None = None, before: StreamPlace | None = None) -> Start:
         lanes = self.lanes
-        bookmark = Bookmark.blank(lanes.party, len(self.setup.sources))
+        backlog = Backlog.blank(lanes.party, len(self.setup.sources))
         if before:
-            tallies = before.start().bookmark.of(lanes.party).tallies
-            rows = np.isin(bookmark.tallies["lane"], tallies["lane"])
+            tallies = before.start().backlog.of(lanes.party).tallies
+            rows = np.isin(backlog.tallies["lane"], tallies["lane"])
             for name in COUNTS:
-                bookmark.tallies[name][rows] = tallies[name]
-        return Start(epoch or 0, 0, False, bookmark)
+                backlog.tallies[name][rows] = tallies[name]
+        return Start(epoch or 0, 0, False, backlog)
 
     def open(self, place: StreamPlace) -> StreamQueue:
         lanes, (ranks, _, _), members = self.lanes, self.world, self.world.members
@@ -173,7 +173,7 @@ class StreamFeed:
     def save(self, place: StreamPlace) -> dict[str, Any]:
         lanes, start = self.lanes, place.start()
         if start is place:  # it may know of lanes that this rank will lose sight of
-            start = start._replace(bookmark=start.bookmark.of(lanes.party))
+            start = start._replace(backlog=start.backlog.of(lanes.party))
         return save(start, self.setup, lanes, self.world)
 
     def restore(self, state: Any, data_changed: bool = False) -> Start:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from omniloader._core.seeding import epoch_seed, permutation
-from omniloader.streaming._bookmarks import COUNTS, PART, PIECE, Bookmark, held_of
+from omniloader.streaming._backlog import COUNTS, PART, PIECE, Backlog, held_of
 from omniloader.streaming._changes import level_laps
 from omniloader.streaming._dealing import Part
 from omniloader.streaming._setup import Setup
@@ -25,11 +25,11 @@ def has_same_data(settings: Mapping[str, Any], setup: Setup) -> bool:
     return (settings["shards"], settings["endless"]) == (digests, setup.mix is not None)
 
 
-def bookmark_of(state: Mapping[str, Any], settings: Mapping[str, Any]) -> Bookmark:
-    """Return the bookmark of the rank that saved `state`."""
+def backlog_of(state: Mapping[str, Any], settings: Mapping[str, Any]) -> Backlog:
+    """Return the backlog of the rank that saved `state`."""
     place, lane = state["place"], state["rank"]
     cursors, owed, tokens = place["progress"]
-    tallies = Bookmark.blank([lane], len(cursors)).tallies
+    tallies = Backlog.blank([lane], len(cursors)).tallies
     tallies["lap"], tallies["owed"] = [lap for lap, _, _ in cursors], owed
     tallies["read"][0] = tokens / state["num_replicas"]
     for name, column in zip(COUNTS[:3], np.transpose(place["counts"]), strict=True):
@@ -55,10 +55,10 @@ def bookmark_of(state: Mapping[str, Any], settings: Mapping[str, Any]) -> Bookma
         row["start"], row["tokens"] = start, np.sum(length)
         row["after"] = np.sum(whole) - start - np.sum(length)
     pieces.sort(order=["source", "shard", "position", "start"])
-    return Bookmark(tallies, np.array(parts, PART), held_of(pieces)[0])
+    return Backlog(tallies, np.array(parts, PART), held_of(pieces)[0])
 
 
-def complete_laps(bookmark: Bookmark, setup: Setup, ranks: int) -> Bookmark:
+def complete_laps(backlog: Backlog, setup: Setup, ranks: int) -> Backlog:
     """Deal the laps that only some ranks had begun as format 1 did, since later ones differ."""
 
     def lap(source: int, number: int) -> list[Part]:
@@ -71,7 +71,7 @@ def complete_laps(bookmark: Bookmark, setup: Setup, ranks: int) -> Bookmark:
             parts.append(Part((turn - number) % ranks, source, order[at], start, stride))
         return parts
 
-    return level_laps(bookmark, lap, () if setup.presharded else range(len(setup.sources)))
+    return level_laps(backlog, lap, () if setup.presharded else range(len(setup.sources)))
 
 
 def _order(seed: int | None, source: int, lap: int, shards: int) -> Sequence[int]:

@@ -10,7 +10,7 @@ from itertools import chain, islice, starmap, zip_longest
 from typing import TypeAlias
 
 from omniloader._checks import Array
-from omniloader.streaming._bookmarks import Bookmark
+from omniloader.streaming._backlog import Backlog
 from omniloader.streaming._dealing import Part
 from omniloader.streaming._reading import KEPT, POSITION, Record, tokens_of
 from omniloader.streaming._setup import Setup
@@ -20,12 +20,12 @@ Opener: TypeAlias = Callable[[Part, Sequence[int]], Iterator[Record]]
 
 
 class Intake:
-    """Reads one lane's samples. Their order depends only on its bookmark, so it can be resumed.
+    """Reads one lane's samples. Their order depends only on its backlog, so it can be resumed.
 
     Args:
         setup: The stream.
         lanes: The number of lanes.
-        bookmark: Where this lane stands.
+        backlog: Where this lane stands.
         deal: Returns every lane's parts of a source and a lap.
         open_part: Reads a part.
     """
@@ -34,18 +34,18 @@ class Intake:
         self,
         setup: Setup,
         lanes: int,
-        bookmark: Bookmark,
+        backlog: Backlog,
         deal: Callable[[int, int], list[Part]],
         open_part: Opener,
     ) -> None:
-        tallies = bookmark.tallies
+        tallies = backlog.tallies
         self._setup, self._lanes, self._lane = setup, lanes, int(tallies["lane"][0])
         self._owed, self._read = tallies["owed"].tolist(), float(tallies["read"].sum())
         self._sources = [
             _Source(lap, width, open_part)
             for lap, width in zip(tallies["lap"].tolist(), setup.widths, strict=True)
         ]
-        for part in starmap(Part, bookmark.parts.tolist()):
+        for part in starmap(Part, backlog.parts.tolist()):
             self._sources[part.source].queued.append(part)
         begin_lap = partial(_begin_lap, deal, self._lane)
         if setup.mix:

@@ -11,7 +11,7 @@ from omniloader._checks import Array
 from omniloader._core.plan import NO_BATCHES, Plan, field_sum
 from omniloader._core.splitting import split_costliest
 from omniloader._run.feed import Job
-from omniloader.streaming._bookmarks import (
+from omniloader.streaming._backlog import (
     CHECKS,
     PART,
     PIECE,

@@ -5,35 +5,35 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from omniloader._checks import Array
-from omniloader.streaming._bookmarks import Bookmark, Ledger, add_counts
+from omniloader.streaming._backlog import Backlog, Ledger, add_counts
 
 
-class Replay(NamedTuple):
-    """The step and the bookmark at which a round began. From them it can be planned again."""
+class RoundStart(NamedTuple):
+    """The step and the backlog at which a round began. From them it can be planned again."""
 
     step: int
-    bookmark: Bookmark
+    backlog: Backlog
 
 
 class Start(NamedTuple):
-    """A place as it is saved. Its `bookmark` is enough to serve each remaining sample once.
+    """A place as it is saved. Its `backlog` is enough to serve each remaining sample once.
 
     To go on batch for batch, the round is planned again from `replay`. That is used only if it
-    leads to the same bookmark, so no change of the settings can go unnoticed.
+    leads to the same backlog, so no change of the settings can go unnoticed.
     """
 
     epoch: int
     position: int  # the batches that each rank has served, which is its lanes' number for a step
     finished: bool
-    bookmark: Bookmark
-    replay: Replay | None = None
+    backlog: Backlog
+    replay: RoundStart | None = None
     released: Mapping[str, Any] | None = None  # a state of format 1 that other ranks must complete
 
     def start(self) -> "Start":
         return self
 
     def tallies(self, own: range) -> Array:
-        return self.bookmark.of(own).tallies
+        return self.backlog.of(own).tallies
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +44,7 @@ class Round:
     first: int
     steps: int
     is_last: bool
-    before: Callable[[], Bookmark]
+    before: Callable[[], Backlog]
     ledger: Ledger
     tallies: Array  # this rank's, before the first step
     pieces: Array  # those that this rank serves, in order
@@ -75,9 +75,9 @@ class Within(NamedTuple):
 
     def start(self) -> Start:
         this = self.round
-        replay = Replay(this.first, this.before()) if self.batches < this.batches else None
-        bookmark = this.ledger.bookmark(self.batches)
-        return Start(self.epoch, self.position, self.finished, bookmark, replay)
+        replay = RoundStart(this.first, this.before()) if self.batches < this.batches else None
+        backlog = this.ledger.backlog(self.batches)
+        return Start(self.epoch, self.position, self.finished, backlog, replay)
 
     def tallies(self, own: range) -> Array:
         this, tallies = self.round, self.round.tallies.copy()

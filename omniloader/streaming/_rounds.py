@@ -14,8 +14,8 @@ from omniloader._core.plan import Plan
 from omniloader._core.steps import steps_by_cost
 from omniloader._run.feed import Job
 from omniloader._run.peers import Alone, Channel
-from omniloader.streaming._bookmarks import (
-    Bookmark,
+from omniloader.streaming._backlog import (
+    Backlog,
     Ledger,
     Note,
     add_counts,
@@ -57,18 +57,18 @@ def deliveries(
         delivery = rounds.next()
         served = start.position - start.replay.step * len(lanes.own)
         ledger = delivery.round.ledger
-        is_same = served < delivery.round.batches and ledger.bookmark(served).equals(start.bookmark)
+        is_same = served < delivery.round.batches and ledger.backlog(served).equals(start.backlog)
         if is_same:
             last = (step * MOST_LANES) + lanes.own.start + within
             delivery.jobs[:] = [job for job in delivery.jobs if job.number >= last]
     if not (start.replay and is_same):
         readers.forget()
         # Each rank speaks for its own lanes, since it may have loaded a state of no others.
-        owns = peers.gather(pack(start.bookmark.of(lanes.own)))
-        bookmark = Bookmark.joined(map(Bookmark.unpacked, owns))
+        owns = peers.gather(pack(start.backlog.of(lanes.own)))
+        backlog = Backlog.joined(map(Backlog.unpacked, owns))
         if start.released:
-            bookmark = complete_laps(bookmark, setup, lanes.total)
-        rounds = _Rounds(setup, lanes, start.epoch, step + (within > 0), bookmark, readers, peers)
+            backlog = complete_laps(backlog, setup, lanes.total)
+        rounds = _Rounds(setup, lanes, start.epoch, step + (within > 0), backlog, readers, peers)
         delivery = rounds.next()
     while not delivery.round.is_last:
         yield delivery
@@ -91,7 +91,7 @@ def _view(setup: Setup, lanes: Lanes, start: Start) -> dict[str, Any]:
 
 
 class _Rounds:
-    """Makes round after round, from the `bookmark` of all lanes of the party at `step`."""
+    """Makes round after round, from the `backlog` of all lanes of the party at `step`."""
 
     def __init__(
         self,
@@ -99,21 +99,21 @@ class _Rounds:
         lanes: Lanes,
         epoch: int,
         step: int,
-        bookmark: Bookmark,
+        backlog: Backlog,
         readers: Readers,
         peers: Channel,
     ) -> None:
         self._setup, self._lanes, self._peers = setup, lanes, peers
         self._epoch, self._step = epoch, step
-        self._before: Callable[[], Bookmark] = partial(Bookmark, *bookmark)
-        self._tallies = bookmark.of(lanes.own).tallies.copy()
+        self._before: Callable[[], Backlog] = partial(Backlog, *backlog)
+        self._tallies = backlog.of(lanes.own).tallies.copy()
         self._skipped = self._tallies["skipped"].sum()
         if setup.presharded:
             self._tallies["digest"] = np.tile(setup.digests, len(lanes.own))
         deal = lru_cache(16 * (len(lanes.own) > 1))(setup.dealer(lanes, epoch).lap)
         self._own: dict[int, Lane] = {}  # by their numbers within the party
         for lane, tallies in zip(lanes.own, np.split(self._tallies, len(lanes.own)), strict=True):
-            own = bookmark.of(range(lane, lane + 1))
+            own = backlog.of(range(lane, lane + 1))
             intake = Intake(setup, lanes.total, own, deal, readers.open)
             self._own[lane - lanes.party.start] = Lane(setup, intake, tallies, own.held)
 
@@ -139,7 +139,7 @@ class _Rounds:
         skipped = note.tallies["skipped"].sum() - self._skipped
         skipped += pieces["skipped"] @ (pieces["tokens"] > 0)  # not those dropped at the end
         add_counts(self._tallies, pieces)
-        self._step, self._before = first + steps, partial(ledger.bookmark, this.batches)
+        self._step, self._before = first + steps, partial(ledger.backlog, this.batches)
         self._skipped = self._tallies["skipped"].sum()
         unreadable = next(
             filter(None, (lane.first_unreadable for lane in self._own.values())), None

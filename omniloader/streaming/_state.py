@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 from omniloader._run.ranks import World
 from omniloader._run.state import Format
 from omniloader.streaming import _format1
-from omniloader.streaming._bookmarks import Bookmark, pack
+from omniloader.streaming._backlog import Backlog, pack
 from omniloader.streaming._changes import carry_over
 from omniloader.streaming._dealing import Dealer, Listing
-from omniloader.streaming._place import Replay, Start
+from omniloader.streaming._place import RoundStart, Start
 from omniloader.streaming._setup import Lanes, Setup
 
 _FORMAT = Format(
@@ -38,23 +38,23 @@ class _Saved(NamedTuple):
     settings: dict[str, Any]
     lanes: int
     listings: list[Listing] | None  # format 1 has only their checksums, in its settings
-    bookmark: Bookmark
+    backlog: Backlog
     within: Sequence[int] = (0, 0)  # the batches that each rank has served of a step, of how many
-    replay: Replay | None = None
+    replay: RoundStart | None = None
 
 
 def save(start: Start, setup: Setup, lanes: Lanes, world: World) -> dict[str, Any]:
     if start.released:
         return dict(start.released)
     step, within = divmod(start.position, len(lanes.own))
-    is_whole = len(start.bookmark.lanes) == lanes.total
+    is_whole = len(start.backlog.lanes) == lanes.total
     replay = start.replay
     place = {
         "lanes": lanes.total,
         "within": [within, within and len(lanes.own)],
         "sources": _text(zlib.compress(json.dumps(_listings(setup, lanes.total)).encode())),
-        "bookmark": _text(pack(start.bookmark)),
-        "replay": replay and [replay.step, _text(pack(replay.bookmark))],
+        "backlog": _text(pack(start.backlog)),
+        "replay": replay and [replay.step, _text(pack(replay.backlog))],
     }
     return _FORMAT.write(
         {
@@ -75,7 +75,7 @@ def restore(state: Any, setup: Setup, lanes: Lanes, world: World, data_changed: 
     saved = _merged(state, setup, lanes, world) if is_list else _read(state)
     settings, width = json.loads(json.dumps(_settings(setup, world))), len(lanes.own)
     finished = saved.finished and not _goes_further(saved.settings, setup)
-    is_idle = finished or saved.bookmark.tallies["lap"].max() < 0  # between two epochs
+    is_idle = finished or saved.backlog.tallies["lap"].max() < 0  # between two epochs
     _check_settings(saved.settings, settings, finished)
 
     listings = _listings(setup, lanes.total)
@@ -87,7 +87,7 @@ def restore(state: Any, setup: Setup, lanes: Lanes, world: World, data_changed: 
     if setup.presharded and not is_idle:
         _check_presharded(saved, setup, lanes, is_same)
 
-    bookmark, known = saved.bookmark, saved.bookmark.lanes
+    backlog, known = saved.backlog, saved.backlog.lanes
     if len(known) < saved.lanes and not (is_same and known == list(lanes.own)):
         if not is_idle:
             raise ValueError(
@@ -96,22 +96,22 @@ def restore(state: Any, setup: Setup, lanes: Lanes, world: World, data_changed: 
                 "and data, or pass a list of every rank's state"
             )
         others = sorted(set(range(saved.lanes)) - set(known))
-        blank = Bookmark.blank(others, len(bookmark.tallies) // len(known))
-        bookmark = Bookmark.joined([bookmark, blank])
-    is_whole = len(bookmark.lanes) == saved.lanes
+        blank = Backlog.blank(others, len(backlog.tallies) // len(known))
+        backlog = Backlog.joined([backlog, blank])
+    is_whole = len(backlog.lanes) == saved.lanes
     has_old_laps = saved.listings is None and setup.mix is not None
     if has_old_laps and is_whole:
-        bookmark = _format1.complete_laps(bookmark, setup, saved.lanes)
+        backlog = _format1.complete_laps(backlog, setup, saved.lanes)
     if not is_same:
-        bookmark = _carried_over(saved._replace(bookmark=bookmark), listings, setup, lanes)
+        backlog = _carried_over(saved._replace(backlog=backlog), listings, setup, lanes)
 
     served, of = saved.within
     can_replay = is_same and known == list(lanes.party) and saved.settings == settings
     if saved.replay and can_replay and of in (0, width):
-        return Start(saved.epoch, saved.step * width + served, False, bookmark, saved.replay)
+        return Start(saved.epoch, saved.step * width + served, False, backlog, saved.replay)
     released = dict(state) if has_old_laps and not (is_whole or is_list) else None
     return Start(
-        saved.epoch, (saved.step + (served > 0)) * width, finished, bookmark, None, released
+        saved.epoch, (saved.step + (served > 0)) * width, finished, backlog, None, released
     )
 
 
@@ -123,14 +123,14 @@ def _read(state: Any) -> _Saved:
     try:
         if fields[_FORMAT.key] == 1:
             settings = _format1.settings_of(fields)
-            bookmark = _format1.bookmark_of(fields, settings)
-            return saved(settings, fields["num_replicas"], None, bookmark)
+            backlog = _format1.backlog_of(fields, settings)
+            return saved(settings, fields["num_replicas"], None, backlog)
         listings = [
             Listing(name, tuple(shards), sizes and tuple(sizes))
             for name, shards, sizes in json.loads(zlib.decompress(b64decode(place["sources"])))
         ]
-        replay = place["replay"] and Replay(place["replay"][0], _bookmark(place["replay"][1]))
-        rest = listings, _bookmark(place["bookmark"]), place["within"], replay
+        replay = place["replay"] and RoundStart(place["replay"][0], _backlog(place["replay"][1]))
+        rest = listings, _backlog(place["backlog"]), place["within"], replay
         return saved(json.loads(fields["settings"]), place["lanes"], *rest)
     except (ValueError, TypeError, LookupError, zlib.error) as error:
         raise ValueError(f"state is damaged: it cannot be read ({error!r})") from None
@@ -157,13 +157,13 @@ def _merged(states: Sequence[Any], setup: Setup, lanes: Lanes, world: World) -> 
     finished = all(saved.finished for saved in every)
     if any(saved.listings != own.listings for saved in every):
         raise ValueError("the states are of different data; pass those of one checkpoint")
-    is_own_enough = own.bookmark.lanes == list(lanes.party) and own.lanes == lanes.total
+    is_own_enough = own.backlog.lanes == list(lanes.party) and own.lanes == lanes.total
     if is_own_enough and own.listings == _listings(setup, lanes.total):
         # A rank that had finished stays in the epoch that the others are still in.
         return own._replace(finished=finished)
-    bookmark = Bookmark.joined(saved.bookmark for saved in every)
+    backlog = Backlog.joined(saved.backlog for saved in every)
     step = max(saved.step + (saved.within[0] > 0) for saved in every)
-    return _Saved(0, 1, own.epoch, step, finished, own.settings, own.lanes, own.listings, bookmark)
+    return _Saved(0, 1, own.epoch, step, finished, own.settings, own.lanes, own.listings, backlog)
 
 
 def _goes_further(settings: Mapping[str, Any], setup: Setup) -> bool:
@@ -215,7 +215,7 @@ def _check_presharded(saved: _Saved, setup: Setup, lanes: Lanes, is_same: bool) 
             f"a presharded stream saved in {saved.lanes} lanes cannot go on with other lanes, "
             "ranks or sources: only the source knows which samples each rank would get"
         )
-    tallies = saved.bookmark.of(lanes.own).tallies
+    tallies = saved.backlog.of(lanes.own).tallies
     for source, digest in tallies[["source", "digest"]].tolist():
         if digest not in (0, setup.digests[source]):
             raise ValueError(
@@ -224,19 +224,19 @@ def _check_presharded(saved: _Saved, setup: Setup, lanes: Lanes, is_same: bool) 
             )
 
 
-def _carried_over(saved: _Saved, listings: list[Listing], setup: Setup, lanes: Lanes) -> Bookmark:
+def _carried_over(saved: _Saved, listings: list[Listing], setup: Setup, lanes: Lanes) -> Backlog:
     before = saved.listings or listings
     seed = saved.settings["seed"] if saved.settings["shuffle"] else None
     old = Dealer(before, range(saved.lanes), seed, saved.epoch)
     new = Dealer(listings, range(lanes.total), seed, saved.epoch)
-    bookmark, lost = carry_over(saved.bookmark, old, new)
+    backlog, lost = carry_over(saved.backlog, old, new)
     if gone := _only_in(before, listings):
         warnings.warn(
             f"{_summary(gone)} gone, so whatever was unserved of that is dropped, including {lost} "
             "samples that had been read",
             stacklevel=5,
         )
-    return bookmark
+    return backlog
 
 
 def _settings(setup: Setup, world: World) -> dict[str, Any]:
@@ -271,5 +271,5 @@ def _text(data: bytes) -> str:
     return b64encode(data).decode()
 
 
-def _bookmark(text: str) -> Bookmark:
-    return Bookmark.unpacked(b64decode(text))
+def _backlog(text: str) -> Backlog:
+    return Backlog.unpacked(b64decode(text))

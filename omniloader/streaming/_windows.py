@@ -17,7 +17,7 @@ from omniloader._core.policies import Buckets
 from omniloader._core.seeding import permutation
 from omniloader._core.sorting import runs_of
 from omniloader._pieces import cut_piece
-from omniloader.streaming._bookmarks import HELD, repeats, stacked
+from omniloader.streaming._backlog import HELD, repeats, stacked
 from omniloader.streaming._reading import LENGTH, SAMPLE, Record, as_array, unequal_fields
 from omniloader.streaming._setup import Setup
 

@@ -31,7 +31,7 @@ PIECE = _table(
 )
 
 
-class Bookmark(NamedTuple):
+class Backlog(NamedTuple):
     """All that some lanes need to go on, in the order of the lanes."""
 
     tallies: Array
@@ -39,35 +39,35 @@ class Bookmark(NamedTuple):
     held: Array
 
     @staticmethod
-    def blank(lanes: Sequence[int], sources: int) -> "Bookmark":
+    def blank(lanes: Sequence[int], sources: int) -> "Backlog":
         tallies = np.zeros(len(lanes) * sources, TALLY)
         tallies["lane"], tallies["lap"] = np.repeat(lanes, sources), -1
         tallies["source"] = np.tile(np.arange(sources), len(lanes))
-        return Bookmark(tallies, np.zeros(0, PART), np.zeros(0, HELD))
+        return Backlog(tallies, np.zeros(0, PART), np.zeros(0, HELD))
 
     @staticmethod
-    def joined(bookmarks: Iterable["Bookmark"]) -> "Bookmark":
-        tables = map(stacked, zip(*bookmarks, strict=True))
-        return Bookmark(*(each.take(np.argsort(each["lane"], kind="stable")) for each in tables))
+    def joined(backlogs: Iterable["Backlog"]) -> "Backlog":
+        tables = map(stacked, zip(*backlogs, strict=True))
+        return Backlog(*(each.take(np.argsort(each["lane"], kind="stable")) for each in tables))
 
     @staticmethod
-    def unpacked(data: bytes) -> "Bookmark":
-        return Bookmark(*_unpack(data, (TALLY, PART, HELD)))
+    def unpacked(data: bytes) -> "Backlog":
+        return Backlog(*_unpack(data, (TALLY, PART, HELD)))
 
     @property
     def lanes(self) -> list[int]:
         return np.unique(self.tallies["lane"]).tolist()
 
-    def of(self, lanes: range) -> "Bookmark":
+    def of(self, lanes: range) -> "Backlog":
         ends = lanes.start, lanes.stop
-        return Bookmark(*(table[slice(*table["lane"].searchsorted(ends))] for table in self))
+        return Backlog(*(table[slice(*table["lane"].searchsorted(ends))] for table in self))
 
-    def equals(self, other: "Bookmark") -> bool:
+    def equals(self, other: "Backlog") -> bool:
         return all(map(np.array_equal, self, other))
 
 
 class Note(NamedTuple):
-    """What lanes tell the others of a round. It gives their bookmark at each of its steps."""
+    """What lanes tell the others of a round. It gives their backlog at each of its steps."""
 
     tallies: Array  # with the counts before the round's first step
     parts: Array
@@ -84,15 +84,15 @@ class Ledger(NamedTuple):
     notes: Sequence[Note | bytes]
     width: int  # the number of lanes of each rank
 
-    def bookmark(self, batches: int) -> Bookmark:
-        """Return the lanes' bookmark after each rank has served so many of the round's batches."""
+    def backlog(self, batches: int) -> Backlog:
+        """Return the lanes' backlog after each rank has served so many of the round's batches."""
         notes = [Note.unpacked(note) if isinstance(note, bytes) else note for note in self.notes]
         tallies, helds = stacked([note.tallies for note in notes]), []
         for *_, pieces in notes:
             is_served = turns_of(pieces, self.width) < batches
             add_counts(tallies, pieces.compress(is_served))
             helds.append(held_of(pieces.compress(~is_served))[0])
-        return Bookmark(tallies, stacked([note.parts for note in notes]), stacked(helds))
+        return Backlog(tallies, stacked([note.parts for note in notes]), stacked(helds))
 
 
 def stacked(tables: Sequence[Array]) -> Array:
