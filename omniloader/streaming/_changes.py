@@ -35,6 +35,11 @@ def carry_over(backlog: Backlog, old: Dealer, new: Dealer) -> tuple[Backlog, int
     }
     tallies, parts, held = level_laps(backlog, old.lap, sorted(changed))
     shards = {i: _renumbered(old.listings[i], new.listings[j]) for i, j in kept.items()}
+    unchanged = {i for i, j in kept.items() if old.listings[i].shards == new.listings[j].shards}
+    for table in (parts, held):  # former shards are not listed, and stay while the listed ones do
+        for i, shard in table[["source", "shard"]].tolist():
+            if i in unchanged:
+                shards[i][shard] = shard
 
     by_source: dict[int, list[Part]] = defaultdict(list)
     for lane, source, shard, *rest in parts.tolist():

@@ -24,7 +24,7 @@ from omniloader.streaming._setup import Lanes, Setup, describe
 from omniloader.streaming._state import restore, save
 from omniloader.streaming._windows import Window, pieces_of
 from omniloader.streaming.mix import Mix
-from omniloader.streaming.sources import as_shards
+from omniloader.streaming.sources import as_shards, former_shards
 
 
 def stream_feed(
@@ -50,6 +50,7 @@ def stream_feed(
     setup = Setup(
         tuple(sources),
         tuple(as_shards(each, presharded) for each in sources.values()),
+        tuple(None if presharded else former_shards(each) for each in sources.values()),
         mix,
         policy,
         length,

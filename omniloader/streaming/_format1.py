@@ -19,10 +19,32 @@ def settings_of(state: Mapping[str, Any]) -> dict[str, Any]:
     return {**groups["data"], **groups["order"], **groups["batching"]}
 
 
-def has_same_data(settings: Mapping[str, Any], setup: Setup) -> bool:
-    names = zip(setup.names, setup.sources, strict=True)
-    digests = [[str(name), source.digest] for name, source in names]
-    return (settings["shards"], settings["endless"]) == (digests, setup.mix is not None)
+def shards_of(settings: Mapping[str, Any], setup: Setup) -> list[range]:
+    """Return today's numbers of each source's shards in the state, or refuse other data."""
+    found = []
+    for saved, name, own, former in zip(
+        settings["shards"], setup.names, setup.sources, setup.former, strict=False
+    ):
+        if saved == [str(name), own.digest]:
+            found.append(range(len(own.shards)))
+        elif former and saved == [str(name), former.digest]:
+            found.append(range(len(own.shards), len(own.shards) + len(former.shards)))
+    is_complete = len(found) == len(settings["shards"]) == len(setup.sources)
+    if not is_complete or settings["endless"] != (setup.mix is not None):
+        raise ValueError(
+            f"state is for other data, {settings['shards']}, and is too old to name its shards; "
+            "load it with the same shards in the same order, and save it again to change them"
+        )
+    return found
+
+
+def renumbered(backlog: Backlog, shards: Sequence[range]) -> Backlog:
+    """Return what `backlog_of` gave, with its shards under their numbers in `shards`."""
+    firsts = np.array([each.start for each in shards])
+    parts, held = backlog.parts.copy(), backlog.held.copy()
+    for table in (parts, held):
+        table["shard"] += firsts[table["source"]]
+    return Backlog(backlog.tallies, parts, held)
 
 
 def backlog_of(state: Mapping[str, Any], settings: Mapping[str, Any]) -> Backlog:
@@ -58,17 +80,22 @@ def backlog_of(state: Mapping[str, Any], settings: Mapping[str, Any]) -> Backlog
     return Backlog(tallies, np.array(parts, PART), held_of(pieces)[0])
 
 
-def complete_laps(backlog: Backlog, setup: Setup, ranks: int) -> Backlog:
+def complete_laps(
+    backlog: Backlog, setup: Setup, settings: Mapping[str, Any], ranks: int
+) -> Backlog:
     """Deal the laps that only some ranks had begun as format 1 did, since later ones differ."""
+    numbers = shards_of(settings, setup)
 
     def lap(source: int, number: int) -> list[Part]:
-        shards = len(setup.sources[source].shards)
+        shards = len(numbers[source])
         order = _order(setup.seed if setup.shuffle else None, source, number, shards)
         parts = []
         for turn in range(max(shards, ranks)):  # with too few shards, ranks took samples in turn
             start, at = divmod(turn, shards)
             stride = max(1, len(range(at, ranks, shards)))
-            parts.append(Part((turn - number) % ranks, source, order[at], start, stride))
+            parts.append(
+                Part((turn - number) % ranks, source, numbers[source][order[at]], start, stride)
+            )
         return parts
 
     return level_laps(backlog, lap, () if setup.presharded else range(len(setup.sources)))

@@ -172,7 +172,7 @@ class Lane:
         sources, shards, positions = (
             rows[name].tolist() for name in ("source", "shard", "position")
         )
-        names, shard_names = setup.names, [source.names for source in setup.sources]
+        names, shard_names = setup.names, setup.shard_names
         indices = [
             (names[source], shard_names[source][shard], position)
             for source, shard, position in zip(sources, shards, positions, strict=True)

@@ -53,8 +53,8 @@ class Reading:
             self._check_seek(part, at)
         is_needed = set(needed).__contains__
         is_whole = not (needed or part.is_shared)
-        samples = shards.samples(
-            part.shard, at, None if is_whole else lambda n: part.has(n) or is_needed(n)
+        samples = self.setup.samples(
+            part.source, part.shard, at, None if is_whole else lambda n: part.has(n) or is_needed(n)
         )
         while at < part.start or part.low < part.high:
             size = min(self._size, part.start - at) if at < part.start else self._size
@@ -83,7 +83,7 @@ class Reading:
         """Refuse a `read` that ignores `start`. Equal lengths would hide that from other checks."""
 
         def shown(start: int, passed_over: int = 0) -> str:
-            samples = self.setup.sources[part.source].samples(part.shard, start)
+            samples = self.setup.samples(part.source, part.shard, start)
             with self._naming("read", part, [start + passed_over], []):
                 return repr(next(islice(samples, passed_over, None), None))
 

@@ -23,7 +23,7 @@ from omniloader.streaming._backlog import (
     stacked,
     turns_of,
 )
-from omniloader.streaming._format1 import complete_laps
+from omniloader.streaming._format1 import complete_laps, settings_of
 from omniloader.streaming._intake import Intake
 from omniloader.streaming._lane import MOST_LANES, Lane, Lot
 from omniloader.streaming._place import Round, Start
@@ -67,7 +67,7 @@ def deliveries(
         owns = peers.gather(pack(start.backlog.of(lanes.own)))
         backlog = Backlog.joined(map(Backlog.unpacked, owns))
         if start.released:
-            backlog = complete_laps(backlog, setup, lanes.total)
+            backlog = complete_laps(backlog, setup, settings_of(start.released), lanes.total)
         rounds = _Rounds(setup, lanes, start.epoch, step + (within > 0), backlog, readers, peers)
         delivery = rounds.next()
     while not delivery.round.is_last:

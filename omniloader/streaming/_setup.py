@@ -1,5 +1,6 @@
 """The data and the settings of a stream, as one frozen value that every rank has."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from omniloader._core.seeding import epoch_seed
 from omniloader._samples import Key
 from omniloader.streaming._dealing import Dealer, Listing
 from omniloader.streaming.mix import Mix
-from omniloader.streaming.sources import Shards
+from omniloader.streaming.sources import Shards, Wanted
 
 _MOST_OPEN = 512  # shards in one lane; a process may usually open 1,024 files
 
@@ -26,8 +27,15 @@ class Lanes(NamedTuple):
 
 @dataclass(frozen=True)
 class Setup:
+    """The sources by number, and the loader's arguments.
+
+    A source's `former` shards are numbered after its own. No lap deals them, but a state of format
+    1 may have left some of them to read.
+    """
+
     names: tuple[Any, ...]
     sources: tuple[Shards, ...]
+    former: tuple[Shards | None, ...]
     mix: Mix | None
     policy: Policy
     length: Key | None
@@ -64,6 +72,19 @@ class Setup:
         """A checksum of the names of each source's shards."""
         return [crc32(repr(each.names).encode()) for each in self.sources]
 
+    @cached_property
+    def shard_names(self) -> list[tuple[str, ...]]:
+        pairs = zip(self.sources, self.former, strict=True)
+        return [own.names + (former.names if former else ()) for own, former in pairs]
+
+    def samples(
+        self, source: int, shard: int, start: int, wanted: Wanted | None = None
+    ) -> Iterator[Any]:
+        own, former = self.sources[source], self.former[source]
+        if former and shard >= len(own.shards):
+            return former.samples(shard - len(own.shards), start)
+        return own.samples(shard, start, wanted)
+
     def listings(self, lanes: int) -> list[Listing]:
         return [
             Listing(str(name), each.names, each.sizes if lanes > 1 else None)
@@ -79,7 +100,7 @@ class Setup:
 
     def where(self, source: int, shard: int, position: int | None = None) -> str:
         name = self.names[source] if self.mix else None
-        return describe(name, self.sources[source].names[shard], position)
+        return describe(name, self.shard_names[source][shard], position)
 
     def settings(self) -> dict[str, Any]:
         """Describe the settings as plain data. Of a function it says only that it is one."""

@@ -80,7 +80,8 @@ def restore(state: Any, setup: Setup, lanes: Lanes, world: World, data_changed: 
 
     listings = _listings(setup, lanes.total)
     if saved.listings is None:
-        _check_released_data(saved.settings, setup)
+        shards = _format1.shards_of(saved.settings, setup)
+        saved = saved._replace(backlog=_format1.renumbered(saved.backlog, shards))
     elif not data_changed:
         _check_data(saved, listings, setup)
     is_same = saved.lanes == lanes.total and saved.listings in (None, listings)
@@ -101,7 +102,7 @@ def restore(state: Any, setup: Setup, lanes: Lanes, world: World, data_changed: 
     is_whole = len(backlog.lanes) == saved.lanes
     has_old_laps = saved.listings is None and setup.mix is not None
     if has_old_laps and is_whole:
-        backlog = _format1.complete_laps(backlog, setup, saved.lanes)
+        backlog = _format1.complete_laps(backlog, setup, saved.settings, saved.lanes)
     if not is_same:
         backlog = _carried_over(saved._replace(backlog=backlog), listings, setup, lanes)
 
@@ -180,14 +181,6 @@ def _check_settings(before: Mapping[str, Any], now: Mapping[str, Any], finished:
             raise ValueError(
                 f"state does not match: {name} was {before[name]} and is now {now[name]}{advice}"
             )
-
-
-def _check_released_data(settings: Mapping[str, Any], setup: Setup) -> None:
-    if not _format1.has_same_data(settings, setup):
-        raise ValueError(
-            f"state is for other data, {settings['shards']}, and is too old to name its shards; "
-            "load it with the same shards in the same order, and save it again to change them"
-        )
 
 
 def _check_data(saved: _Saved, listings: Sequence[Listing], setup: Setup) -> None:

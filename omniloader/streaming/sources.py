@@ -166,6 +166,13 @@ def as_shards(source: Any, presharded: bool) -> Shards:
     return Shards([name], partial(_read_whole, source), interleave=1)
 
 
+def former_shards(source: Any) -> Shards | None:
+    """Return a Hugging Face stream's own shards, by which a state of format 1 always read it."""
+    if not is_stream(source):
+        return None
+    return Shards(range(source.num_shards), partial(source.shard, source.num_shards))
+
+
 def check_source(source: Any) -> None:
     if isinstance(source, Iterator):
         raise TypeError(

@@ -1,5 +1,7 @@
 """Hugging Face streams, saved datasets and tokenizers as sources."""
 
+import json
+from collections import Counter
 from functools import partial
 from itertools import islice
 
@@ -9,7 +11,7 @@ from datasets.distributed import split_dataset_by_node
 from transformers import AutoTokenizer, ByT5Tokenizer
 
 from omniloader import Buckets, Mix, Shards, StreamLoader
-from tests.helpers import flat
+from tests.helpers import ROOT, flat
 
 ROWS = [{"id": i, "ids": [i] * (1 + i % 7), "text": f"Row {i}."} for i in range(80)]
 
@@ -79,6 +81,42 @@ def test_a_batched_map_is_read_whole_and_the_warning_offers_a_faster_way(dataset
     offered = Shards(range(8), partial(dataset.shard, 8))
     assert offered.digest == Shards(dataset).digest  # so that it loads a state of format 1
     assert in_order(flat(stream(offered))) == in_order(ROWS)
+
+
+SAVED = json.loads((ROOT / "tests/fixtures/stream_format_1_datasets.json").read_text())
+
+
+def without_first_rows():
+    """A plain loop leaves out 2 rows, and the release of `SAVED` left out 2 of each shard."""
+    rows = Dataset.from_list(ROWS).to_iterable_dataset(num_shards=8)
+    return rows.filter(lambda _, index: index >= 2, with_indices=True)
+
+
+def served_ids(loader, state, count=None):
+    loader.load_state_dict(state)
+    return [row["id"] for row in flat(islice(loader, count))]
+
+
+@pytest.mark.parametrize("lanes", [1, 2])
+def test_a_released_state_finishes_its_epoch_shard_by_shard(lanes):
+    first, second = stream(without_first_rows()), stream(without_first_rows(), grid_size=lanes)
+    served = SAVED["epoch"]["served"] + served_ids(first, SAVED["epoch"]["states"][0], 3)
+    served += served_ids(second, first.state_dict())
+    assert sorted(served) == [i for i in range(80) if i % 10 >= 2]
+    assert sorted(row["id"] for row in flat(second)) == list(range(2, 80))
+
+
+def test_a_released_mix_finishes_its_laps_shard_by_shard():
+    mix = Mix([without_first_rows()], [1])
+    first, second = stream(mix, grid_size=2), StreamLoader(mix, Buckets(100), "ids", window=100)
+    served = SAVED["mix"]["served"] + served_ids(first, SAVED["mix"]["states"], 4)
+    counts = Counter(served + served_ids(second, first.state_dict(), 5))
+    laps = [json.loads(state["place"])["progress"][0][0][0] for state in SAVED["mix"]["states"]]
+    assert laps == [0, 1]
+    # Two laps went shard by shard, and only the later ones have each shard's first rows.
+    later = [counts[i] - 2 * (i % 10 >= 2) for i in range(2, 80)]
+    assert later == sorted(later, reverse=True)
+    assert later[0] - 1 <= later[-1] > 0
 
 
 def test_all_shards_of_an_endless_stream_are_read():
