@@ -1,5 +1,6 @@
 """Train one small transformer twice, on random padded batches and on steps, and compare.
 
+Both runs take the same samples in each step, and so reach the same model, up to rounding errors.
 By default it learns which package of Python's standard library a docstring comes from. It runs as
 it is under torchrun too: torchrun --standalone --nproc-per-node 2 examples/train_classifier.py
 """
@@ -17,10 +18,9 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler
 from tqdm.auto import tqdm
 
-from omniloader import Budget, Loader
+from omniloader import Budget, Loader, ShuffledSampler
 
 PACKAGES = "asyncio collections email http importlib logging multiprocessing unittest urllib xml"
 MAX_TOKENS, STEP_SIZE, BUDGET, WIDTH = 128, 32, 512, 96
@@ -80,12 +80,11 @@ class Classifier(nn.Module):
         self.encoder = nn.TransformerEncoder(
             layer, 2, nn.LayerNorm(WIDTH), enable_nested_tensor=False
         )
-        self.dropout = nn.Dropout(0.3)
         self.head = nn.Linear(WIDTH, num_classes)
 
     def forward(self, batch):
         tokens, mask = batch["input_ids"], batch["attention_mask"].bool()
-        steps = self.dropout(self.words(tokens) + self.positions[: tokens.shape[1]])
+        steps = self.words(tokens) + self.positions[: tokens.shape[1]]
         steps = self.encoder(steps, src_key_padding_mask=~mask)
         return self.head((steps * mask[..., None]).sum(dim=1) / mask.sum(dim=1, keepdim=True))
 
@@ -100,11 +99,13 @@ def steps_of_a_loader(samples, model, epochs, seed):
 def random_batches(samples, model, epochs, seed):
     """The usual way: each rank pads its share of a step to the longest sample."""
     ranks, rank = (dist.get_world_size(), dist.get_rank()) if dist.is_initialized() else (1, 0)
-    sampler = DistributedSampler(samples, ranks, rank, seed=seed * epochs)
-    loader = DataLoader(samples, -(-STEP_SIZE // ranks), sampler=sampler, collate_fn=padded)
+    sampler = ShuffledSampler(len(samples), seed)
     for epoch in range(epochs):
         sampler.set_epoch(epoch)
-        yield from ([(batch, 1)] for batch in loader)
+        order = [samples[index] for index in sampler]
+        for step in (order[at : at + STEP_SIZE] for at in range(0, len(order), STEP_SIZE)):
+            own = step[rank::ranks]
+            yield [(padded(own or step[:1]), len(own) * ranks / len(step))]
 
 
 def padded(samples):

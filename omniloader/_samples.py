@@ -63,7 +63,8 @@ def default_key(sample: Any) -> str | int | None:
     found = [key for key in found if not str(key).endswith("_mask")]
     if len(found) != 1:
         has = f"the sequences {found}" if found else f"no sequence of numbers, only {list(items)}"
-        raise ValueError(f"the sample has {has}; say what to measure with length=")
+        first = "" if found else "tokenize or decode it first, or "
+        raise ValueError(f"the sample has {has}; {first}say what to measure with length=")
     return found[0]
 
 

@@ -20,7 +20,7 @@ def test_the_classifier_learns_from_a_file_under_torchrun(tmp_path):
     out = python(EXAMPLES / "train_classifier.py", *options, ranks=2).stdout
     padded, steps = ([float(x) for x in row] for row in re.findall(r"([\d.]+)%.* ([\d.]+)%", out))
     assert steps[0] < padded[0] * 2 / 3
-    assert min(padded[1], steps[1]) > 95
+    assert padded[1] == steps[1] > 95
 
 
 def test_the_classifier_runs_on_its_default_text():

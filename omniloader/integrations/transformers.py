@@ -41,7 +41,8 @@ class BatchSamplerTrainer(Trainer):
             micro-batches. Or a batch sampler, or a function from the training set to a `Loader` or
             a batch sampler; those replace `per_device_train_batch_size`. With `None`, the Trainer
             makes its own batches.
-        eval_batch_sampler: A policy or such a function, for any evaluation or test set.
+        eval_batch_sampler: A policy or such a function, for any evaluation or test set. By
+            default it is the training policy, if there is one.
         check_packing: Before the first batch, check that packing or padding does not change the
             model's results.
         **kwargs: As for `Trainer`.
@@ -186,6 +187,8 @@ class BatchSamplerTrainer(Trainer):
         _check_for_any_dataset(batches)
         if isinstance(dataset, FeedLoader):
             return our_loader(self, dataset, None, training=False)
+        if batches is None and isinstance(self.train_batch_sampler, Policy):
+            batches = self.train_batch_sampler  # the Trainer's own batches would have other labels
         if batches is None:
             batches = sentences.from_its_hook(self, dataset, training=False)
         if batches is None or dataset is None:

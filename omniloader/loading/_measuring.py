@@ -1,7 +1,9 @@
 """Finding the lengths and the keys of indexed data, in one reading of it."""
 
+import warnings
 from collections.abc import Mapping
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,7 +35,14 @@ def measure_all(
     if length is None:
         samples = (each for at in range(len(dataset)) for each in read_samples(dataset, [at]))
         with seeded(0):
-            key = default_key(next((sample for sample in samples if sample is not None), []))
+            some = list(islice((sample for sample in samples if sample is not None), 2))
+        key = default_key(some[0] if some else [])
+        if any(isinstance(each, Mapping) and _is_padded(each) for each in some):
+            warnings.warn(
+                "the samples are padded already, so the loader cannot save that padding; tokenize "
+                "them with padding=False",
+                stacklevel=3,
+            )
         # Our own datasets know their lengths. Another's attribute may be in any unit.
         is_ours = type(dataset).__module__.startswith("omniloader.")
         length = getattr(dataset, "lengths", key) if is_ours else key
@@ -52,6 +61,11 @@ def measure_all(
             values = [row[at] for row in rows]
             found[name] = as_array(values) if name == "length" else _filled(name, values)
     return Measured(found.pop("length"), key if isinstance(key, str | int) else None), found
+
+
+def _is_padded(sample: Mapping[Any, Any]) -> bool:
+    mask = sample.get("attention_mask")
+    return mask is not None and np.ndim(mask) == 1 and not all(mask)
 
 
 def _is_key(name: str, value: Any) -> bool:

@@ -27,7 +27,7 @@ _SHARD_BY_SHARD = {
 
 
 def is_stream(source: Any) -> bool:
-    return hasattr(source, "_ex_iterable") and hasattr(source, "num_shards")
+    return hasattr(source, "_ex_iterable") and hasattr(type(source), "num_shards")
 
 
 class StreamParts:

@@ -176,3 +176,11 @@ def under_deepspeed(folder):
 @pytest.mark.skipif(not (IS_RECENT and find_spec("deepspeed")), reason="needs DeepSpeed")
 def test_deepspeed(tmp_path):
     on_processes(2, under_deepspeed, tmp_path)
+
+
+@pytest.mark.parametrize("policy", [Budget(14), Packs(14)], ids=["budget", "packs"])
+def test_evaluation_takes_the_training_policy(policy, tmp_path):
+    model, unlabelled = tiny_model(), TEXTS.remove_columns("labels")
+    trainer = BatchSamplerTrainer(model, arguments(tmp_path), train_batch_sampler=policy)
+    expected = model.eval()(**pad(unlabelled)).loss.item()
+    assert trainer.evaluate(unlabelled)["eval_loss"] == pytest.approx(expected, abs=1e-5)

@@ -175,6 +175,8 @@ def test_bad_arguments_are_refused_at_once(data, options, message):
 
 
 def test_misuses_name_their_cause(monkeypatch):
+    with pytest.warns(UserWarning, match="padded already"):
+        Loader({"input_ids": [[5, 6], [7, 0]], "attention_mask": [[1, 1], [1, 0]]}, Budget(4))
     loader = Loader(rows(9), Budget(48), pad_id=0)
     with pytest.raises(TypeError, match="cannot be the dataset of a DataLoader"):
         list(DataLoader(loader))
