@@ -23,7 +23,7 @@ from tqdm.auto import tqdm
 from omniloader import Budget, Loader, ShuffledSampler
 
 PACKAGES = "asyncio collections email http importlib logging multiprocessing unittest urllib xml"
-MAX_TOKENS, STEP_SIZE, BUDGET, WIDTH = 128, 32, 512, 96
+MAX_TOKENS, STEP_SIZE, BUDGET, WIDTH = 128, 32, 1024, 96
 PADDING, UNKNOWN = 0, 1
 IS_FIRST = os.environ.get("RANK", "0") == "0"
 

@@ -6,6 +6,7 @@ import os
 import reprlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import suppress
 from functools import cached_property, partial
 from itertools import chain, islice
 from typing import Any, TypeAlias, TypeGuard
@@ -168,9 +169,10 @@ def as_shards(source: Any, presharded: bool) -> Shards:
 
 def former_shards(source: Any) -> Shards | None:
     """Return a Hugging Face stream's own shards, by which a state of format 1 always read it."""
-    if not is_stream(source):
-        return None
-    return Shards(range(source.num_shards), partial(source.shard, source.num_shards))
+    with suppress(NotImplementedError):  # datasets 3.6 cannot count the shards of a `repeat`
+        if is_stream(source):
+            return Shards(range(source.num_shards), partial(source.shard, source.num_shards))
+    return None
 
 
 def check_source(source: Any) -> None:
