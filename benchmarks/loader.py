@@ -8,7 +8,7 @@ from itertools import islice
 import torch
 from common import best_times, drain, header, lognormal, peak_bytes, row
 from scale import POLICIES, WINDOW, build, first_batch, mapped_lengths
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset
 
 import omniloader as ol
 
@@ -17,7 +17,8 @@ def each_batch(size):
     columns = "policy", "workers", "DataLoader", "Loader", "ratio", "more"
     header("Time for a batch", *columns)
     lengths = lognormal(size).clip(max=2048)
-    data = [{"input_ids": torch.ones(n, dtype=torch.int64), "labels": 1} for n in lengths]
+    samples = [{"input_ids": torch.ones(n, dtype=torch.int64), "labels": 1} for n in lengths]
+    data = Subset(samples, range(size))  # a plain list would be spared the seeding of each batch
     collate = ol.DynamicCollator(masks={"input_ids": "attention_mask"})
     for name, policy, pool in [
         ("buckets of 8", ol.Buckets(8), 800),
