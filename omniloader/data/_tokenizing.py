@@ -21,7 +21,9 @@ class Tokenizing:
         backend = getattr(
             tokenizer, "backend_tokenizer", getattr(tokenizer, "_tokenizer", tokenizer)
         )
-        if not (callable(tokenizer) or hasattr(backend, "encode_batch_fast")):
+        if hasattr(backend, "compile") and hasattr(backend, "to_str"):
+            backend = backend.compile()  # since tokenizers 1.0, only a compiled one encodes
+        if not (callable(tokenizer) or hasattr(backend, "encode_batch")):
             raise TypeError(
                 "tokenize must be a tokenizer, or a function from a list of texts to their lists "
                 f"of ids, got {reprlib.repr(tokenizer)}"
@@ -33,6 +35,7 @@ class Tokenizing:
             )
         self._eos = None if eos is False else whole_number("eos", eos, 0)
         self._tokenizer, self._backend = tokenizer, None
+        self._compiled = backend if type(backend).__name__ == "CompiledTokenizer" else None
         if hasattr(backend, "encode_batch_fast"):
             self._splits_special = backend.encode_special_tokens or getattr(
                 tokenizer, "split_special_tokens", False
@@ -75,6 +78,9 @@ class Tokenizing:
 
     def _encode(self, texts: list[str], add_special_tokens: bool) -> Sequence[Sequence[int]]:
         options = {"add_special_tokens": add_special_tokens}
+        if self._compiled is not None:
+            encoded = self._compiled.encode_batch(texts, padding=None, truncation=None, **options)
+            return [each.ids for each in encoded]
         if self._backend is not None:
             if self._splits_special and not self._backend.encode_special_tokens:
                 self._backend.encode_special_tokens = True  # pickling loses it

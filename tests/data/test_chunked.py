@@ -34,6 +34,7 @@ def test_pieces_are_those_of_a_sliding_window(lengths, most, overlap):
         assert piece == {"ids": [*range(first, first + n)], "position_ids": [*range(n)], "index": i}
 
 
+@pytest.mark.filterwarnings("ignore:oversize='truncate' has left out")
 @pytest.mark.parametrize("oversize", ["split", "truncate"])
 def test_a_stream_cuts_the_same_pieces(oversize):
     lengths = [7, 4, 0, 13, 8]

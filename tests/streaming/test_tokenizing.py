@@ -1,6 +1,7 @@
 import pickle
 
 import pytest
+import tokenizers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from omniloader import Shards
@@ -20,10 +21,15 @@ def tokenized(rows, start=0, **options):
 def test_a_tokenizer_that_truncates_and_pads_does_neither_and_is_left_as_it_was():
     tokenizer = Tokenizer(models.WordLevel({"end": 0, "a": 1, "b": 2}))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer.enable_truncation(128)
-    tokenizer.enable_padding(length=128, pad_id=7)
+    if is_old := hasattr(tokenizer, "enable_truncation"):  # before tokenizers 1.0
+        tokenizer.enable_truncation(128)
+        tokenizer.enable_padding(length=128, pad_id=7)
+    else:
+        tokenizer.truncation = tokenizers.Truncation(128)
+        tokenizer.padding = tokenizers.Padding(length=128, pad_id=7)
     expected = [[1] * 300 + [0], [2, 0], [0]]
     assert tokenized(ROWS, tokenize=tokenizer, eos=0) == [{"input_ids": ids} for ids in expected]
+    tokenizer = tokenizer if is_old else tokenizer.compile()
     assert len(tokenizer.encode("a").ids) == len(tokenizer.encode(ROWS[0]["text"]).ids) == 128
 
 
