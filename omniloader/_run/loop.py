@@ -38,6 +38,7 @@ class Loop:
         # Each place with the number of items before it, in one value: a signal handler may save.
         self._recent = deque([(0, start)], _MAX_REWIND + 1)
         self._is_confirmed = self.was_trained_on = False
+        self.missed_a_save = False  # a state was saved of another iterator, while this one was open
 
     @property
     def received(self) -> int:
@@ -166,10 +167,6 @@ class FeedLoader:
             "DataLoader; loop over it directly, or under a framework use omniloader.integrations"
         )
 
-    def use_world(self, world: World) -> None:
-        """Serve a framework's data-parallel ranks from now on."""
-        self._arguments |= world._asdict()
-
     @property
     def endless(self) -> bool:
         """Whether the source has no epochs, so that each loop goes on from the last."""
@@ -241,7 +238,7 @@ class FeedLoader:
         return ((loaded.indices, loaded.batch) for loaded in self._batches())
 
     def skip(self, steps: int) -> None:
-        """Pass over the next `steps` steps without loading them. Call it on every rank."""
+        """Pass over the epoch's next `steps` steps without loading them. Call it on every rank."""
         steps, feed = whole_number("steps", steps, 0), self.feed
         if (loop := self._running) and loop.pipeline:
             self._adopt(loop)
@@ -271,6 +268,8 @@ class FeedLoader:
             raise ValueError(f"consumed={consumed}, but no batch has been served")
         if self._asked is not None and not (self._running or consumed):
             return feed.save(self._start(feed))
+        if self._loop and self._looks:
+            self._loop.missed_a_save = True
         return feed.save(loop.place_after(consumed) if loop else self._first(feed))
 
     def load_state_dict(self, state: Any, *, data_changed: bool = False) -> None:
@@ -396,6 +395,13 @@ class FeedLoader:
             raise RuntimeError(
                 "this iterator is out of date: the loader has since loaded a state or begun "
                 "another loop"
+            )
+        # Only now is it known which of two open iterators was the training loop.
+        if loop.missed_a_save:
+            raise RuntimeError(
+                "the last state_dict() was of a second iterator that you kept open inside this "
+                "loop, so a run resumed from it would lose the rest of this epoch; look with "
+                "next(iter(loader)), and keep no iterator"
             )
         if self._loop is not loop or self._looks:
             self._close_all(but=loop)

@@ -8,6 +8,7 @@ turn waits for it in the model's collective. So when no step is ready, workers g
 import multiprocessing
 import pickle
 import traceback
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -107,7 +108,10 @@ class Workers:
                 raise TypeError(f"{name} must be a function, got {function!r}")
         for name in _DECIDED_BY_THE_POLICY:
             if name in options:
-                raise TypeError(f"the loader takes no {name}; its policy makes the batches")
+                raise TypeError(
+                    f"the loader takes no {name}; its policy makes the batches, as in "
+                    "Buckets(32, drop_last=True)"
+                )
         if not options.get("in_order", True):
             raise ValueError("in_order=False would break resuming and the ranks' shared order")
         self.load, self.collate_fn = load, collate_fn
@@ -195,6 +199,12 @@ class Pipeline:
         place = None
         while steps and (task := self._withdraw()):
             place, steps = task.slots[-1].place, steps - task.ends_step
+        if steps:
+            warnings.warn(
+                f"skip stopped at the epoch's end, with {steps} steps still to go; choose the "
+                "epoch with set_epoch, and count the steps from its start",
+                stacklevel=3,
+            )
         return place
 
     def close(self, reason: str, failed: bool = False) -> None:

@@ -69,6 +69,9 @@ class Loader(FeedLoader):
         **dataloader_kwargs: Passed to torch's DataLoader, as `pin_memory` is. `timeout` also limits
             the wait for other ranks.
 
+    Attributes:
+        dataset: The `data`, as a DataLoader names it.
+
     Examples:
         >>> from omniloader import Budget
         >>> loader = Loader([[5, 6, 7], [1], [8, 9], [2, 3, 4]], Budget(6), pad_id=0, shuffle=False)
@@ -116,10 +119,11 @@ class Loader(FeedLoader):
             _refuse(given, ("pad_id", "causal"), "with a collate_fn of your own")
         names = ("shuffle", "seed", "grid_size", "same_group", "tail")
         shared = {name: given[name] for name in names} | {"timeout": workers.timeout}
+        self.dataset = as_dataset(data) if is_indexed(data) else data
         self._found: dict[str, Any] = {}  # what was measured, for `replace`
         if is_indexed(data):
             _refuse(given, ("num_readers", "presharded"), "on indexed data")
-            dataset, rules = as_dataset(data), {name: given[name] for name in _RULES}
+            dataset, rules = self.dataset, {name: given[name] for name in _RULES}
             measured, keys = measure_all(dataset, length, rules, workers)
             self._found, key = {"length": measured, **keys}, measured.key
             shared |= {name: given[name] for name in ("sampler", "window", *_STEP_SIZES)}

@@ -41,7 +41,9 @@ class Flowing(IterableDataset):
     ids=["token lists", "dicts", "columns", "dataset", "iterable dataset"],
 )
 def test_data_goes_in_as_it_is(data, workers):
-    batches = list(Loader(data, batch_size=2, pad_id=-1, num_workers=workers))
+    loader = Loader(data, batch_size=2, pad_id=-1, num_workers=workers)
+    batches = list(loader)
+    assert len(list(loader.dataset)) == len(TOKENS)
     assert sorted(sorted(batch["input_ids"].tolist()) for batch in batches) == [
         [[1, -1], [8, 9]],
         [[2, 3, 4, 5], [5, 6, 7, -1]],

@@ -49,6 +49,17 @@ def test_a_look_inside_a_loop_leaves_that_loop_alone(data):
 
 
 @both_kinds
+def test_a_state_of_a_second_iterator_is_an_error_once_the_first_goes_on(data):
+    loader = loader_of(data)
+    first, second = iter(loader), iter(loader)
+    next(first), next(first), next(second)
+    assert loader.state_dict()["epoch"] == 1
+    with pytest.raises(RuntimeError, match="second iterator"):
+        next(first)
+    assert next(second)
+
+
+@both_kinds
 def test_each_loop_is_the_next_epoch_unless_one_is_chosen(data):
     loader = loader_of(data)
     epochs = [list(loader) for _ in range(3)]
@@ -88,7 +99,8 @@ def test_skip_passes_over_steps_before_a_loop_and_within_one(data, workers):
 @both_kinds
 def test_skip_loads_nothing(data):
     loader = loader_of(data, load=lambda sample: 1 / 0)
-    loader.skip(1000)
+    with pytest.warns(UserWarning, match="stopped at the epoch's end"):
+        loader.skip(1000)
     assert loader.epoch == 1
 
 
@@ -177,6 +189,7 @@ def test_a_state_loads_on_any_ranks_and_settings_with_each_token_once(names):
 
 @pytest.mark.parametrize("steps", [{}, {"step_size": 8}, {"window": 12}])
 @pytest.mark.parametrize("done", [2, 1000])
+@pytest.mark.filterwarnings("ignore:skip stopped")
 def test_other_data_or_another_seed_is_refused_and_changes_nothing(steps, done):
     loader = loader_of(rows(60), **steps)
     loader.skip(done)
