@@ -8,9 +8,18 @@ import torch
 from torch import Tensor
 
 from omniloader._checks import Array
-from omniloader._tensors import IGNORE_INDEX
+from omniloader._tensors import IGNORE_INDEX, has_axis, is_numeric
 
 LOSS_MASKS = ("completion_mask", "assistant_masks")
+
+
+def refuse_class_label(key: str, label: Any) -> None:
+    """Refuse one number for a whole sample, where a causal model needs a label for each token."""
+    if is_numeric(label) and not has_axis(label):
+        raise ValueError(
+            f"causal=True needs one entry for each token in {key!r}, but it is a single number; "
+            "for a classifier, pass causal=False"
+        )
 
 
 def targets(

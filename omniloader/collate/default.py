@@ -24,7 +24,7 @@ from omniloader.collate._columns import exemplar, require_all
 from omniloader.collate._levels import named_columns
 from omniloader.collate._masks import positions_by_token
 from omniloader.collate._sequences import has_time_axis, is_classes, is_image, rank_of, sizes
-from omniloader.collate._targets import LOSS_MASKS, filled_mask, targets
+from omniloader.collate._targets import LOSS_MASKS, filled_mask, refuse_class_label, targets
 from omniloader.collate.dynamic import DynamicCollator
 from omniloader.collate.packed import PackedCollator
 from omniloader.collate.regimes import NativeLength, Regime
@@ -122,6 +122,8 @@ class DefaultCollator:
                 "causal=True makes labels of the tokens, so a sample must be a list of token ids "
                 f"or a dict with 'input_ids', but its keys are {list(columns)}"
             )
+        if self.causal and "labels" in columns:
+            refuse_class_label("labels", columns["labels"][0])
 
     def _named_for_models(self, columns: _Columns, tokens: Any) -> _Columns:
         """Return the columns with a class `label` as `labels`, and with no gaps in a loss mask."""

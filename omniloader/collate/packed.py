@@ -20,7 +20,7 @@ from omniloader.collate._columns import (
 from omniloader.collate._levels import Level, loaded
 from omniloader.collate._pack import Pack
 from omniloader.collate._rows import Rows
-from omniloader.collate._targets import LOSS_MASKS, filled_mask, targets
+from omniloader.collate._targets import LOSS_MASKS, filled_mask, refuse_class_label, targets
 from omniloader.collate.dynamic import DynamicCollator
 from omniloader.collate.rules import Key, Rules, checked_rules
 
@@ -125,6 +125,7 @@ class PackedCollator:
         labels = {"labels": batch[key]} if self.causal and "labels" not in rules else {}
         for name in LABEL_KEYS:
             if name in columns and (self.causal or has_axis(columns[name][0])):
+                refuse_class_label(name, columns[name][0])
                 labels[name] = pack.row(pack.per_token(name, columns.pop(name)), 0)
         for name, row in labels.items():
             real, first = pack.is_token[None], pack.offsets[None] == 0

@@ -166,7 +166,7 @@ def test_policies_that_are_refused_at_once(policy, message):
         ({"audio": [0.5]}, {"pad_id": 0}, "pad_id has no effect"),
         ({"audio": [0.5]}, {"causal": True}, "causal=True makes labels"),
         (([5, 6], 1), {"causal": True}, "causal=True makes labels"),
-        ({"input_ids": [5], "labels": 1}, {"pad_id": 0, "causal": True}, "for each token"),
+        ({"input_ids": [5], "labels": 1}, {"pad_id": 0, "causal": True}, "pass causal=False"),
     ],
 )
 def test_arguments_that_are_missing_or_cannot_apply(sample, options, message):

@@ -79,7 +79,7 @@ def test_dtypes_and_unchanged_input():
         ({"input_ids": [[1, 2]]}, "batch axis"),
         ({"tokens": [1]}, "lacks the key 'input_ids'"),
         ({"input_ids": [1], "labels": [1, 2]}, "'labels' has 2 entries in sample 0"),
-        ({"input_ids": [1], "labels": 1}, "'labels' is a scalar"),
+        ({"input_ids": [1], "labels": 1}, "for a classifier, pass causal=False"),
         ({"input_ids": [1, 0], "attention_mask": [1, 0]}, "without padding"),
     ],
 )
