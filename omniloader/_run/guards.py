@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from omniloader._run.place import Pass
-from omniloader._run.ranks import check_alone
+from omniloader._run.ranks import check_alone, group_size
 
 _ACCELERATE = "accelerate.data_loader"
 _FABRIC = "fabric.wrappers"  # of lightning or lightning_fabric
@@ -147,6 +147,20 @@ def check_omni_sampler(shards: int, assumed_alone: bool) -> None:
         )
     if assumed_alone and not is_dealt:
         check_alone("OmniSampler")
+
+
+def check_drop_last(batch_size: int | None) -> None:
+    """Hide a sampler's `drop_last`, except from sentence-transformers, which demands it.
+
+    Given one, Accelerate would drop whole batches too, and Lightning would rebuild the sampler.
+    """
+    if not frame("sentence_transformers.base.sampler", "__init__"):
+        raise AttributeError("a batch sampler has no attribute 'drop_last'")
+    if batch_size is None or group_size() > 1:  # Accelerate would drop steps with a smaller batch
+        raise TypeError(
+            "over several datasets, sentence-transformers takes all batches to have one size; "
+            "train with class Mine(BatchSamplerTrainer, SentenceTransformerTrainer), which does not"
+        )
 
 
 def _dealer() -> Any:

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from copy import copy
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch.utils.data import Sampler
 from typing_extensions import override
 
 from omniloader._checks import Array, whole_number
+from omniloader._run import guards
 from omniloader._run.indices import SamplerView
 from omniloader._run.ranks import gather_from_ranks
 from omniloader._run.runner import Runner
@@ -58,6 +60,11 @@ class BatchSamplerFront(Sampler[list[int]]):
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), runner=copy(self.runner))
         return twin
+
+    @cached_property
+    def drop_last(self) -> bool:
+        guards.check_drop_last(self.batch_size)
+        return self.runner.planner.drops_last
 
     @property
     def epoch(self) -> int:

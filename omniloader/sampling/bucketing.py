@@ -27,9 +27,6 @@ class LengthBucketBatchSampler(PlannedBatchSampler):
         [[1, 3], [2, 0], [4]]
     """
 
-    # It has no `drop_last` attribute on purpose. Given one, Accelerate would drop whole batches
-    # as well, and Lightning would try to rebuild this sampler for prediction.
-
     def __init__(
         self,
         sampler: SizedSampler,

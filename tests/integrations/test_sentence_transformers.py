@@ -8,7 +8,13 @@ from sentence_transformers import SentenceTransformerTrainingArguments as Argume
 from sentence_transformers.sentence_transformer import losses, modules
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from omniloader import Budget, LengthBucketBatchSampler, Loader, ShuffledSampler
+from omniloader import (
+    Budget,
+    LengthBucketBatchSampler,
+    Loader,
+    ShuffledSampler,
+    TokenBudgetBatchSampler,
+)
 from omniloader.integrations.transformers import BatchSamplerTrainer
 from tests.helpers import flat
 from tests.integrations.common import from_all_ranks
@@ -91,6 +97,25 @@ def our_samplers_go_in_its_hook(folder):
     assert all(len({anchor < 12 for anchor, _ in batch}) == 1 for batch in batches)
 
 
+def of_one_size(dataset, batch_size, **others):
+    return LengthBucketBatchSampler(ShuffledSampler(len(dataset)), [1] * len(dataset), batch_size)
+
+
+def under_its_own_trainer(folder, batch_sampler):
+    """Train on two datasets without `BatchSamplerTrainer`, and return the anchors of each batch."""
+    ours, seen = trainer_of(folder, None, batch_sampler=batch_sampler), []
+    ours.loss.register_forward_pre_hook(lambda _, args: seen.append(args[0][0]["input_ids"]))
+    parts = DatasetDict(a=PAIRS.select(range(12)), b=PAIRS.select(range(12, 24)))
+    SentenceTransformerTrainer(ours.model, ours.args, parts, loss=ours.loss).train()
+    return [batch.tolist() for batch in seen]
+
+
+def test_its_own_trainer_takes_our_samplers_where_it_loses_nothing(tmp_path):
+    assert sorted(flat(under_its_own_trainer(tmp_path, of_one_size))) == list(range(24))
+    with pytest.raises(TypeError, match="all batches to have one size"):
+        under_its_own_trainer(tmp_path, lambda *_, **__: TokenBudgetBatchSampler([0], [1], 4))
+
+
 def unequal_batches_are_gathered(folder):
     data = PAIRS.select(range(0, 24, 4))
     batches = lambda pairs: by_four(pairs, group_by=[0, 0, 0, 0, 1, 1])  # noqa: E731
@@ -110,6 +135,8 @@ def unequal_batches_are_gathered(folder):
 def on_two(folder):
     our_samplers_go_in_its_hook(folder)
     unequal_batches_are_gathered(folder)
+    with pytest.raises(TypeError, match="all batches to have one size"):
+        under_its_own_trainer(folder, of_one_size)
 
 
 def test_one_process(tmp_path):
