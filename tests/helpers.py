@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import subprocess
 import sys
 from contextlib import redirect_stdout
@@ -106,6 +107,14 @@ def python(*args, ranks=0, check=True, cwd=None):
     done = subprocess.run(command, env=env, cwd=cwd, text=True, capture_output=True, timeout=900)
     assert not check or done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
     return done
+
+
+def run_script(path, *args):
+    """Run a script in this process, which has imported torch already, and return its output."""
+    with pytest.MonkeyPatch.context() as patch, redirect_stdout(StringIO()) as printed:
+        patch.setattr(sys, "argv", [str(path), *map(str, args)])
+        runpy.run_path(str(path), run_name="__main__")
+    return printed.getvalue()
 
 
 def run_page(page):

@@ -3,7 +3,7 @@ import re
 
 import torch
 
-from tests.helpers import ROOT, python
+from tests.helpers import ROOT, python, run_script
 
 EXAMPLES = ROOT / "examples"
 
@@ -24,7 +24,7 @@ def test_the_classifier_learns_from_a_file_under_torchrun(tmp_path):
 
 
 def test_the_classifier_runs_on_its_default_text():
-    assert "10 labels" in python(EXAMPLES / "train_classifier.py", "--epochs", 1).stdout
+    assert "10 labels" in run_script(EXAMPLES / "train_classifier.py", "--epochs", 1)
 
 
 def test_ddp_reaches_the_same_weights_across_a_kill_and_a_change_of_ranks_and_budget(tmp_path):
@@ -46,7 +46,5 @@ def test_two_modules_exchange_by_position():
 
 
 def test_tiers_bound_the_compilations():
-    native, tiered = (
-        line.split() for line in python(EXAMPLES / "compile_shapes.py").stdout.splitlines()[1:]
-    )
+    native, tiered = map(str.split, run_script(EXAMPLES / "compile_shapes.py").splitlines()[1:])
     assert int(tiered[-1]) == int(tiered[-2]) <= 7 < int(native[-1])

@@ -30,6 +30,10 @@ def run(loader):
     return served, states
 
 
+def rest_of(loader):
+    return [(epoch, batch) for epoch in range(loader.epoch, EPOCHS) for batch in loader]
+
+
 def one_case(kind, policy, method):
     served, states = run(build(kind, policy))
     options = {}
@@ -42,7 +46,7 @@ def one_case(kind, policy, method):
     for done, state in states:
         loader = loader if method else build(kind, policy)
         loader.load_state_dict(json.loads(json.dumps(state)))
-        assert run(loader)[0] == served[done:], (kind, policy, method, done)
+        assert rest_of(loader) == served[done:], (kind, policy, method, done)
     return served, states
 
 

@@ -207,15 +207,16 @@ def test_a_step_is_the_next_samples_of_the_order(lengths, unit, limit, group, ta
 @pytest.mark.parametrize("size", [{"step_size": 20_000}, {"step_tokens": 70_001}])
 def test_steps_do_not_depend_on_how_much_is_read_at_once(size):
     lengths = some_lengths(50_000)
+    lengths[lengths == 20] = 200
     with pytest.warns(UserWarning, match="skipping"):
-        loader = Loader(range(50_000), Packs(19, oversize="skip"), lengths, collate_fn=len, **size)
+        loader = Loader(range(50_000), Packs(199, oversize="skip"), lengths, collate_fn=len, **size)
     kept = np.array([i for i in ol.ShuffledSampler(50_000) if lengths[i] < 20])
     weights = np.ones(len(kept)) if "step_size" in size else lengths[kept]
     for indices in step_indices(loader):
         end = weights.cumsum().searchsorted(*size.values(), "right")
         assert indices == sorted(kept[:end])
         kept, weights = kept[end:], weights[end:]
-    assert (len(kept), loader.counts[0]["skipped"]) == (0, 20 * (lengths == 20).sum())
+    assert (len(kept), loader.counts[0]["skipped"]) == (0, 200 * (lengths == 200).sum())
 
 
 def test_steps_work_with_a_sampler_fields_a_cost_and_rules():

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.helpers import ROOT, flat, python
+from tests.helpers import ROOT, flat, python, run_script
 from tests.streaming.common import all_tokens, shards, tokens
 
 
@@ -22,8 +22,8 @@ def test_a_job_that_torchrun_restarts_goes_on_in_the_old_store(tmp_path):
 
 def test_the_example_learns_and_reaches_the_same_model_across_a_change_of_ranks(tmp_path):
     def run(name, ranks, *args):
-        script = ROOT / "examples/pretrain_stream.py"
-        out = python(script, tmp_path / name, "--tokens", 50_000, *args, ranks=ranks).stdout
+        command = ROOT / "examples/pretrain_stream.py", tmp_path / name, "--tokens", 50_000, *args
+        out = python(*command, ranks=ranks).stdout if ranks else run_script(*command)
         return re.findall(r"loss ([\d.]+)", out), torch.load(tmp_path / name, weights_only=True)
 
     (first, last), unbroken = run("unbroken", 0)
