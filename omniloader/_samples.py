@@ -2,13 +2,14 @@
 
 import random
 import reprlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from numbers import Real
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
+from typing_extensions import override
 
 from omniloader._tensors import has_axis, is_numeric
 
@@ -117,28 +118,28 @@ def own_copy(value: Any) -> Any:
     return type(value)(map(own_copy, value)) if type(value) in (list, tuple) else value
 
 
-class Columns:
-    """A mapping of columns, such as a tokenizer's output, read as a dataset of dicts."""
+class Columns(Sequence[Any]):
+    """Columns of one size, such as a tokenizer's output, read as a sequence of dicts."""
 
     def __init__(self, columns: Mapping[Any, Any]) -> None:
-        self._columns = dict(columns)
-        if any(hasattr(column, "column_names") for column in self._columns.values()):
-            raise TypeError(f"the data has the splits {list(columns)}; pass one of them")
-        sizes = {
-            name: len(column) if hasattr(column, "__len__") else None
-            for name, column in self._columns.items()
-        }
-        if len(set(sizes.values())) != 1 or None in sizes.values():
-            raise ValueError(f"a mapping must hold columns of one size, but has the sizes {sizes}")
+        self.columns = dict(columns)
 
+    @override
     def __len__(self) -> int:
-        return len(next(iter(self._columns.values())))
+        return len(next(iter(self.columns.values())))
 
-    def __getitem__(self, index: int) -> dict[Any, Any]:
-        return {name: column[index] for name, column in self._columns.items()}
+    @override
+    def __getitem__(self, index: Any) -> Any:
+        return {name: column[index] for name, column in self.columns.items()}
 
 
 def as_dataset(data: Any) -> Any:
     """Return `data` as something that gives a sample for each index."""
-    is_columns = isinstance(data, Mapping) and 0 not in data
-    return Columns(data) if is_columns else data
+    if not isinstance(data, Mapping) or 0 in data:
+        return data
+    if any(hasattr(column, "column_names") for column in data.values()):
+        raise TypeError(f"the data has the splits {list(data)}; pass one of them")
+    sizes = {name: len(each) if hasattr(each, "__len__") else None for name, each in data.items()}
+    if len(set(sizes.values())) != 1 or None in sizes.values():
+        raise ValueError(f"a mapping must hold columns of one size, but has the sizes {sizes}")
+    return Columns(data)

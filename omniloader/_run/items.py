@@ -120,14 +120,16 @@ class Items:
         return replace(self._taken(items, 0, lengths), source=source, cut=None)
 
     def job(self, number: int, items: list[int]) -> Job:
-        lengths = self.planner.lengths[items]
+        lengths = self.planner.lengths[at := np.array(items, np.int64)]
+        tokens = float(lengths.sum())
         if self.spans is None:
-            return Job(number, items, items, float(lengths.sum()))
-        owners, wholes, starts = (column[items].tolist() for column in self.spans)
-        if lengths.ndim > 1:  # a sample of several fields is never cut
-            return Job(number, owners, owners, float(lengths.sum()))
-        pieces = zip(owners, wholes, starts, (starts + lengths).tolist(), strict=True)
-        return Job(number, owners, list(pieces), float(lengths.sum()))
+            return Job(number, items, items, tokens)
+        owners, wholes = self.spans.owners[at].tolist(), self.spans.wholes[at].tolist()
+        if wholes == lengths.tolist():  # nothing in this batch is cut
+            return Job(number, owners, owners, tokens)
+        starts = self.spans.starts[at]
+        pieces = zip(owners, wholes, starts.tolist(), (starts + lengths).tolist(), strict=True)
+        return Job(number, owners, list(pieces), tokens)
 
     def counts(self, plan: Plan) -> Array:
         """Return a row of `COUNTS` for each stored batch. A sample counts with its first piece."""

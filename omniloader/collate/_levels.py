@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from omniloader._samples import Columns
 from omniloader.collate._columns import columns_of, require_all, require_key
 from omniloader.collate.rules import Concat, Keep, Key, Rule, Rules
 
@@ -16,6 +17,8 @@ def loaded(samples: Sequence[Any], skip_none: bool) -> Sequence[Any] | None:
 
 def named_columns(samples: Sequence[Any]) -> dict[Any, list[Any]]:
     """Return the columns of dicts by key, of named tuples by field, and of tuples by position."""
+    if isinstance(samples, Columns):  # making dicts and taking them apart again is slow
+        return dict(samples.columns)
     kinds = set(map(type, samples))
     if kinds == {dict} or all(issubclass(kind, Mapping) for kind in kinds):
         return columns_of(samples)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from omniloader.collate.rules import Key
 _READY_BLANKS = 4096  # steps; keeping them takes about 1 MB for each fill and dtype
 # For samples with more steps or more elements, copying each is faster than one masked write.
 _SHORT_ROW, _SMALL_ROW = 768, 2048
+_LAYOUT = attrgetter("ndim", "dtype")
 _NUMPY_DTYPES = (torch.int64, torch.int32, torch.bool, torch.float32, torch.float64, torch.uint16)
 
 
@@ -121,11 +123,9 @@ def _from_lists(key: Key, values: list[Any], dtype: torch.dtype | None) -> Rows 
 def _from_arrays(key: Key, values: list[Any], dtype: torch.dtype | None) -> Rows | None:
     """Join 1-D NumPy arrays of one dtype all at once. Return `None` for any other column."""
     first = values[0]
-    if not is_array(first) or dtype is not None:
+    if not is_array(first) or dtype is not None or set(map(type, values)) != {type(first)}:
         return None
-    if not all(
-        isinstance(v, np.ndarray) and v.ndim == 1 and v.dtype == first.dtype for v in values
-    ):
+    if list(map(_LAYOUT, values)).count((1, first.dtype)) < len(values):
         return None
     lengths = list(map(len, values))
     if first.dtype.kind == "f" and sum(lengths) > _SHORT_ROW * len(lengths):

@@ -46,12 +46,13 @@ def targets(
         hidden = np.roll(hidden & real & ~first, -1, axis=1)
     elif causal:
         hidden |= first
-    hidden = (hidden | ~real).reshape(real.shape + (1,) * (labels.ndim - 2))
+    hidden |= ~real
     if labels.is_cpu and not labels.is_floating_point():  # NumPy takes half the time
-        return torch.from_numpy(
-            np.where(hidden, IGNORE_INDEX, labels.numpy().astype(np.int64, copy=False))
-        )
+        kept = labels.numpy().astype(np.int64)
+        kept[hidden] = IGNORE_INDEX
+        return torch.from_numpy(kept)
     wide = labels if labels.is_floating_point() else labels.long()
+    hidden = hidden.reshape(real.shape + (1,) * (labels.ndim - 2))
     return wide.masked_fill(torch.from_numpy(hidden).to(labels.device), IGNORE_INDEX)
 
 

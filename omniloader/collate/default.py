@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from omniloader._core.policies import Policy, limits_of
-from omniloader._samples import default_key
+from omniloader._samples import Columns, default_key
 from omniloader._tensors import (
     IGNORE_INDEX,
     LABEL_KEYS,
@@ -142,7 +142,7 @@ class DefaultCollator:
             pad_value=self.pad_id or 0,
             multiple_of=int(self.regime.padded_length(1)),
             rules=_image_rules(columns),
-        )(_samples_of(columns))
+        )(Columns(columns))
         if main == tokens and batch[main].dtype != torch.int64:
             batch[main] = batch[main].long()
         return batch
@@ -156,7 +156,7 @@ class DefaultCollator:
         masked = [key for key in _sequences(columns) if not str(key).endswith(_UNMASKED)]
         masked += [key for key in columns if is_image(key, columns)]
         masks = {key: _mask_name(key) for key in (*masked, *ids)}
-        batch = self._padder(columns, tokens, masks)(_samples_of(columns))
+        batch = self._padder(columns, tokens, masks)(Columns(columns))
         if has_axes:
             batch["position_ids"] = batch["position_ids"].movedim(2, 0).contiguous()
         if tokens is not None:
@@ -217,10 +217,6 @@ def _sequences(columns: _Columns) -> list[Any]:
 
 def _id_keys(columns: _Columns, tokens: Any) -> list[Any]:
     return [key for key in columns if key == tokens or str(key).endswith("input_ids")]
-
-
-def _samples_of(columns: _Columns) -> list[dict[Any, Any]]:
-    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
 def _lengths(columns: _Columns, key: Any) -> list[int]:

@@ -5,7 +5,7 @@ import json
 import re
 import tarfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import accumulate, groupby, islice
+from itertools import accumulate, groupby, islice, repeat
 from operator import itemgetter
 from typing import Any, TypeAlias
 
@@ -108,8 +108,8 @@ def _rows(batches: Iterable[Any], start: int) -> Iterator[dict[str, Any]]:
     for batch in batches:
         for at in range(start, len(batch), 1024):
             some, names = batch.slice(at, 1024), batch.schema.names
-            for values in zip(*map(_values, some.columns), strict=True):
-                yield dict(zip(names, values, strict=True))
+            rows = zip(*map(_values, some.columns), strict=True)
+            yield from map(dict, map(zip, repeat(names), rows))
         start = max(0, start - len(batch))
 
 

@@ -65,8 +65,8 @@ class TokenFile(Dataset[dict[str, Array]]):
 
     @override
     def __getitem__(self, index: int) -> dict[str, Array]:
-        start = int(self._starts[index])
-        return {"input_ids": self._tokens[start : start + int(self.lengths[index])]}
+        start = self._starts.item(index)
+        return {"input_ids": self._tokens[start : start + self.lengths.item(index)]}
 
     @override
     def __getstate__(self) -> dict[str, Any]:
