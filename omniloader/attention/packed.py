@@ -59,7 +59,7 @@ def packed_attention(
     if torch.is_autocast_enabled(q.device.type):  # autocast does not reach inside an operator
         q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
     if not torch.compiler.is_compiling():
-        return _attend(q, k, v, boundaries, causal, window, scale, dropout)
+        return _attend(q, k, v, _lengths(boundaries, q), causal, window, scale, dropout)
     seed = torch.randint(2**62, ()) if dropout else None
     return _operator(q, k, v, boundaries, seed, causal, window, scale, dropout)
 
@@ -68,14 +68,13 @@ def _attend(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    boundaries: Tensor,
+    lengths: Array,
     causal: bool,
     window: int | None,
     scale: float | None,
     dropout: float,
 ) -> Tensor:
     window = whole_number_or_none("window", window)
-    lengths = _lengths(boundaries, q.shape[2])
     q, k, v = (x.squeeze(0).transpose(0, 1) for x in (q, k, v))  # [T, heads, size]
     if _fits_varlen(q, v, dropout):
         rows = _varlen(q, k, v, lengths, causal, window, scale)
@@ -84,8 +83,8 @@ def _attend(
     return rows.transpose(0, 1).unsqueeze(0)
 
 
-def _lengths(boundaries: Tensor, total: int) -> Array:
-    edges = np.array(boundaries.tolist())
+def _lengths(boundaries: Tensor, q: Tensor) -> Array:
+    edges, total = np.array(boundaries.tolist()), q.shape[2]
     if edges.ndim != 1 or edges[0] != 0 or edges[-1] != total or (np.diff(edges) < 0).any():
         raise ValueError(f"boundaries must rise from 0 to the row's {total} tokens, got {edges}")
     return np.diff(np.unique(edges))
@@ -180,7 +179,7 @@ _ARGUMENTS = (
 )
 def _operator(q: Tensor, k: Tensor, v: Tensor, boundaries: Tensor, seed: Any, *options: Any) -> Any:
     with _seeded(seed, q.device):
-        return _attend(q, k, v, boundaries, *options).contiguous()
+        return _attend(q, k, v, _lengths(boundaries, q), *options).contiguous()
 
 
 @torch.library.custom_op(
@@ -191,10 +190,9 @@ def _operator(q: Tensor, k: Tensor, v: Tensor, boundaries: Tensor, seed: Any, *o
 def _gradients(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, boundaries: Tensor, seed: Any, *options: Any
 ) -> Any:
+    lengths = _lengths(boundaries, q)  # inside vjp, torch 2.4 cannot read a tensor's values
     with _seeded(seed, q.device):
-        _, backward = torch.func.vjp(
-            lambda q, k, v: _attend(q, k, v, boundaries, *options), q, k, v
-        )[:2]
+        backward = torch.func.vjp(lambda q, k, v: _attend(q, k, v, lengths, *options), q, k, v)[1]
     return tuple(each.contiguous() for each in backward(grad))
 
 

@@ -66,10 +66,12 @@ def test_unpadding_returns_the_samples(lengths, step, form, side, regime):
 def test_long_rows_equal_pad_sequence_with_any_fill_in_turn(lengths, side):
     for dtype, fill in [(torch.int64, 0), (torch.int64, 7), (torch.int32, 7), (torch.half, -inf)]:
         rows = [(torch.arange(n) % 5).to(dtype) for n in lengths]
+        flips = [-1] if side == "left" else []
+        expected = pad_sequence([row.flip(flips) for row in rows], True, fill).flip(flips)
         collate = DynamicCollator(pad_values={"x": fill}, side=side)
         for _ in range(2):  # writing to a batch must not change the next one's padding
             padded = collate([{"x": row} for row in rows])["x"]
-            torch.testing.assert_close(padded, pad_sequence(rows, True, fill, side))
+            torch.testing.assert_close(padded, expected)
             padded.fill_(9)
 
 

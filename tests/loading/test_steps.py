@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.distributed import fsdp
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 from torch.nn.functional import cross_entropy, one_hot
 from torch.nn.parallel import DistributedDataParallel
 
@@ -111,10 +111,13 @@ def train(mean, policy, wrap=DistributedDataParallel, saved=None, stop=None, **o
     return [each.detach() for each in inner.parameters()], weights, saved
 
 
+needs_fsdp2 = pytest.mark.skipif(not hasattr(fsdp, "fully_shard"), reason="needs a newer torch")
+
+
 def with_fsdp(model):
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-    fully_shard(model[2], mesh=mesh)
-    return fully_shard(model, mesh=mesh)
+    fsdp.fully_shard(model[2], mesh=mesh)
+    return fsdp.fully_shard(model, mesh=mesh)
 
 
 def train_all(wrap):
@@ -124,7 +127,10 @@ def train_all(wrap):
 
 @pytest.mark.parametrize(
     ("size", "wrap"),
-    [*((size, DistributedDataParallel) for size in (1, 2, 3, 5)), (2, with_fsdp)],
+    [
+        *((size, DistributedDataParallel) for size in (1, 2, 3, 5)),
+        pytest.param(2, with_fsdp, marks=needs_fsdp2),
+    ],
 )
 def test_the_weights_are_those_of_random_batching(size, wrap):
     expected, results = (

@@ -245,7 +245,8 @@ def test_format_1_opens_from_a_distributed_checkpoint(tmp_path):
     saved = json.loads((ROOT / "tests/fixtures/state_format_1.json").read_text())["budget"]
     dcp.save({"sampler": saved["mid_epoch"]}, checkpoint_id=tmp_path / "old")
     dcp_to_torch_save(tmp_path / "old", tmp_path / "old.pt")
-    assert rest_from(torch.load(tmp_path / "old.pt")["sampler"], PINNED["budget"]) == saved["rest"]
+    converted = torch.load(tmp_path / "old.pt", weights_only=True)
+    assert rest_from(converted["sampler"], PINNED["budget"]) == saved["rest"]
 
 
 @pytest.mark.parametrize("prefetch", [1, 9], ids=["some batches", "the whole epoch"])
