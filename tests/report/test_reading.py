@@ -132,7 +132,7 @@ def test_a_column_shows_its_decimal_mark(tmp_path, cells, lengths):
         ("a.csv", 'a,b\n"x,1\ny,2\n', "b", "line 3: unexpected end of data"),
         ("a.csv", "a,b\nx,1\ny,2\nTotal,3\n", "b", "line 4 is the total of the rows above"),
         ("a.json", '{"a": 1, "b": 2, "a": 3}', None, "the key 'a' appears more than once"),
-        ("a.json", "\n[\n1,\n]", None, "line 4 is not valid JSON"),
+        ("a.json", "\n[\n1,\nx]", None, "line 4 is not valid JSON"),
         ("a.jsonl", f'{{"a": {10**400}}}', None, "record 1: a length must be"),
         ("a.jsonl", '{"a": 1}\n{"a": \n', "a", "line 2 is not valid JSON"),
         ("a.jsonl", '{"a": 1}\n{"b": 1}\n', None, "record 2: there is no field 'a'"),
