@@ -126,7 +126,7 @@ class Columns(Sequence[Any]):
 
     @override
     def __len__(self) -> int:
-        return len(next(iter(self.columns.values())))
+        return len(next(iter(self.columns.values()), ()))
 
     @override
     def __getitem__(self, index: Any) -> Any:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from omniloader._checks import whole_number, whole_number_or_none
+from omniloader._samples import Columns
 from omniloader._tensors import LABEL_KEYS, has_axis, model_dtype
 from omniloader.collate._columns import (
     for_loss,
@@ -139,7 +140,7 @@ class PackedCollator:
             else:
                 batch[name] = for_loss(name, stack_or_list(name, values, may_lack=False))
         batch |= {"position_ids": positions} | self._boundaries(pack)
-        return batch | _by_rule(level, rules, len(kept)) if rules else batch
+        return batch | _by_rule(level, rules) if rules else batch
 
     def _loss_masks(self, pack: Pack, level: Level) -> dict[Key, Tensor]:
         """Return the row of each loss mask. It is true throughout a sample that lacks the mask."""
@@ -199,7 +200,6 @@ def _require_image_positions(columns: dict[Any, list[Any]]) -> None:
                 )
 
 
-def _by_rule(level: Level, rules: Rules, size: int) -> dict[Any, Any]:
+def _by_rule(level: Level, rules: Rules) -> dict[Any, Any]:
     columns = {key: values for key, values in level.columns.items() if key in rules}
-    samples = [{key: values[i] for key, values in columns.items()} for i in range(size)]
-    return DynamicCollator(rules=rules)(samples)
+    return DynamicCollator(rules=rules)(Columns(columns))
