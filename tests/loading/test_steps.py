@@ -213,10 +213,10 @@ def test_a_step_is_the_next_samples_of_the_order(lengths, unit, limit, group, ta
 @pytest.mark.parametrize("size", [{"step_size": 20_000}, {"step_tokens": 70_001}])
 def test_steps_do_not_depend_on_how_much_is_read_at_once(size):
     lengths = some_lengths(50_000)
-    lengths[lengths == 20] = 200
+    lengths[lengths >= 19] += 180  # some just fit, and some are one too long
     with pytest.warns(UserWarning, match="skipping"):
         loader = Loader(range(50_000), Packs(199, oversize="skip"), lengths, collate_fn=len, **size)
-    kept = np.array([i for i in ol.ShuffledSampler(50_000) if lengths[i] < 20])
+    kept = np.array([i for i in ol.ShuffledSampler(50_000) if lengths[i] < 200])
     weights = np.ones(len(kept)) if "step_size" in size else lengths[kept]
     for indices in step_indices(loader):
         end = weights.cumsum().searchsorted(*size.values(), "right")
