@@ -33,7 +33,8 @@ from omniloader.collate.rules import Concat, Key, Pad
 _Columns = dict[Any, list[Any]]
 
 # The names that transformers' processors use.
-_MAIN_INPUTS = ("input_ids", "pixel_values", "input_values", "input_features")
+_AUDIO = ("input_values", "input_features")
+_MAIN_INPUTS = ("input_ids", "pixel_values", *_AUDIO)
 _IMAGE_PARTS = ("pixel_values", "pixel_values_videos", "image_grid_thw", "video_grid_thw")
 _UNMASKED = ("_mask", "_masks", "labels", "token_type_ids", "position_ids", "offset_mapping")
 
@@ -165,6 +166,11 @@ class DefaultCollator:
             batch[key] = batch[key].long()
             if masks[key].endswith("attention_mask"):  # some models subtract it from 1
                 batch[masks[key]] = batch[masks[key]].long()
+        for key in () if "input_ids" in columns else masks.keys() & _AUDIO:
+            mask = batch.pop(masks[key])
+            # Spectrograms of one size need no mask, and their first axis may not be time.
+            if batch[key].ndim == 2 or not mask.all():
+                batch.setdefault("attention_mask", mask.long())
         return batch
 
     def _padder(self, columns: _Columns, tokens: Any, masks: Any) -> DynamicCollator:

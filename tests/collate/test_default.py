@@ -228,3 +228,23 @@ def test_images_of_bytes_are_not_tokens():
     assert (
         collated([image]).values.dtype == collated([{"image": image}])["image"].dtype == image.dtype
     )
+
+
+@pytest.mark.parametrize("own_mask", [False, True])
+@pytest.mark.parametrize(("key", "step"), [("input_values", ()), ("input_features", (5,))])
+def test_audio_gets_the_mask_that_models_read(key, step, own_mask):
+    clips = [{key: torch.ones(n, *step), "labels": [7]} for n in (3, 1)]
+    if own_mask:
+        clips = [clip | {"attention_mask": [1] * len(clip[key])} for clip in clips]
+    batch = collated(clips, Budget(8, regime=NativeLength(4)), key=key)
+    assert batch.keys() == {key, "attention_mask", "labels"}
+    assert batch["attention_mask"].dtype == torch.int64
+    assert batch["attention_mask"].tolist() == [[1, 1, 1, 0], [1, 0, 0, 0]]
+
+
+def test_spectrograms_of_one_size_keep_only_their_own_mask():
+    clip = {"input_features": torch.ones(2, 3)}  # as for Whisper, time comes last
+    assert collated([clip, clip]).keys() == clip.keys()
+    assert collated([clip | {"attention_mask": [1, 1, 0]}])["attention_mask"].tolist() == [
+        [1, 1, 0]
+    ]
