@@ -91,6 +91,15 @@ class Pack:
         last = np.maximum.accumulate(np.where(self.is_token | (self.offsets == 0), cells, 0))
         return own[:, last] + torch.from_numpy(cells - last).to(own.device)
 
+    def check_restarts(self, positions: Tensor) -> None:
+        """Refuse positions that hide a boundary, since transformers finds the samples by them."""
+        steps = positions[0].diff().numpy(force=True)
+        if self.causal and (steps[self.boundaries[1:-1] - 1] == 1).any():
+            raise ValueError(
+                "one sample's position_ids run on from those of the sample before it, so a model "
+                "would read the two as one; start them again in each sample, or leave them out"
+            )
+
     def seq_idx(self) -> Tensor:
         indices = np.arange(len(self.segments), dtype=np.int32)
         return torch.from_numpy(np.repeat(indices, self.segments))[None]

@@ -120,7 +120,9 @@ class PackedCollator:
                 raise ValueError(f"a sample's {mask} holds zeros; pack samples without padding")
         masks = self._loss_masks(pack, level)
         _require_image_positions(level.columns)
-        positions = pack.positions(self.position_start, columns.pop("position_ids", None))
+        positions = pack.positions(self.position_start, own := columns.pop("position_ids", None))
+        if own and positions.ndim == 2 and not self.block_mask:
+            pack.check_restarts(positions)
 
         batch: dict[Any, Any] = {key: pack.row(tokens, self.pad_value)}
         labels = {"labels": batch[key]} if self.causal and "labels" not in rules else {}

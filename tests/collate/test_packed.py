@@ -205,3 +205,11 @@ def test_tuples_are_packed_by_position_or_field():
 def test_bad_options_are_named(options, error, message):
     with pytest.raises(error, match=message):
         PackedCollator(**options)([{"input_ids": [1], "completion_mask": [0]}])
+
+
+def test_positions_that_would_join_two_samples_are_refused():
+    halves = [{"input_ids": [5, 6], "position_ids": [first, first + 1]} for first in (0, 2)]
+    with pytest.raises(ValueError, match="read the two as one"):
+        PackedCollator()(halves)
+    assert PackedCollator()(halves[::-1])["position_ids"].tolist() == [[2, 3, 0, 1]]
+    assert PackedCollator(block_mask=True)(halves)["position_ids"].tolist() == [[0, 1, 2, 3]]
