@@ -29,16 +29,9 @@ def _tune(args: argparse.Namespace) -> None:
     if args.plot and find_spec("matplotlib") is None:
         raise ValueError("--plot needs matplotlib: pip install matplotlib")
     lengths, data = read_source(args)
+    batches = args.batch_size, args.max_tokens, args.step_size, args.ranks
     workload = Workload.of(
-        lengths,
-        args.batch_size,
-        args.max_tokens,
-        args.step_size,
-        args.ranks,
-        args.seed,
-        args.quadratic,
-        args.window,
-        args.estimate_from,
+        lengths, *batches, args.seed, args.quadratic, args.window, args.estimate_from
     )
     result = compare(workload, data)
     if args.plot:
@@ -81,10 +74,9 @@ def _parser() -> argparse.ArgumentParser:
         "--max-tokens",
         type=number,
         action="append",
-        help="also try token budgets and packing with this limit, in the unit of the lengths; "
-        "repeat it to give each field its own",
+        help="the limit of a batch, in the unit of the lengths; repeat it for several fields",
     )
-    add("--step-size", type=int, help="recommend steps of so many samples, over all ranks")
+    add("--step-size", type=int, help="samples in a step (default: one batch for each rank)")
     add("--ranks", type=int, help="also show how long this many ranks wait for each other")
     add(
         "--quadratic",

@@ -16,6 +16,10 @@ def file(tmp_path):
     return str(tmp_path / "lengths.txt")
 
 
+def batches_of(loader):
+    return [batch for step in loader.steps("samples") for batch, _ in step]
+
+
 def test_json_is_the_same_in_another_process(file, capsys):
     args = ["tune", file, "--batch-size", "8", "--max-tokens", "64", "--ranks", "2", "--json"]
     assert main(args) == 0
@@ -37,7 +41,7 @@ def test_the_printed_code_runs_as_it_stands(tmp_path, capsys, monkeypatch, optio
     printed, names = capsys.readouterr().out, {}
     exec(printed[printed.index("from omniloader") :], names)
     assert names["lengths"].tolist() == lengths
-    assert sorted(flat(names["loader"])) == list(range(100))
+    assert sorted(flat(batches_of(names["loader"]))) == list(range(100))
 
 
 @pytest.mark.parametrize(
@@ -63,11 +67,35 @@ def test_the_printed_loader_reads_a_corpus_or_a_token_file(tmp_path, capsys, mon
     assert main(["tune", *args.split(), "--batch-size", "4", "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
     exec(result["code"], names := {})
-    loader = names["loader"]
-    batches = [b for s in loader.steps("samples") for b, _ in s]
+    batches = batches_of(names["loader"])
     rows = flat(zip(b["input_ids"], b["attention_mask"], strict=True) for b in batches)
     assert sorted(ids[mask > 0].tolist() for ids, mask in rows) == sorted(documents)
     assert result["num_samples"] == len(documents)
+
+
+@pytest.mark.parametrize("options", ["", "--window 8"])
+@pytest.mark.parametrize("labels", ["none", "tokens", "class", "targets"])
+@pytest.mark.parametrize("left", [False, True])
+def test_rows_that_are_padded_already(tmp_path, capsys, left, labels, options):
+    def padded(row, fill):
+        gap = [fill] * (10 - len(row))
+        return gap + row if left else row + gap
+
+    texts = [[7] * n + [2] for n in (1, 9, 3, 4, 2, 3, 8, 2)]  # the end token also pads
+    rows = [{"input_ids": padded(t, 2), "attention_mask": padded([1] * len(t), 0)} for t in texts]
+    for row in rows if labels != "none" else ():
+        row["labels"] = {"tokens": row["input_ids"], "class": 1, "targets": [5] * 10}[labels]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert main(["tune", str(tmp_path), "--batch-size", "4", *options.split()]) == 0
+    printed, names = capsys.readouterr().out, {}
+    assert "padded already, and waste 50.0%" in printed
+    exec(printed[printed.index("from omniloader") :], names)
+    batches = batches_of(names["loader"].replace(causal=labels in ("none", "tokens")))
+    served = flat(zip(b["input_ids"], b["attention_mask"], strict=True) for b in batches)
+    assert sorted(ids[mask > 0].tolist() for ids, mask in served) == sorted(texts)
+    assert all(batch["attention_mask"].all(dim=1).any() for batch in batches)
+    targets = sum((batch["labels"] != -100).sum() for batch in batches)
+    assert targets == {"class": 8, "targets": 80}.get(labels, 32)
 
 
 def test_only_a_part_of_a_stream_is_read(tmp_path, capsys):

@@ -6,11 +6,15 @@ from omniloader.report._workload import POLICIES, Setting, Workload
 
 
 class Data(NamedTuple):
-    """Code that makes `data`, the names that it needs from omniloader, and `Loader`'s arguments."""
+    """Code that makes `data`, the names that it needs from omniloader, and `Loader`'s arguments.
+
+    `padding` is the share of the stored tokens that the rows' own masks hide.
+    """
 
     lines: list[str]
     names: list[str]
     arguments: list[str]
+    padding: float = 0
 
 
 def call(name: str, *values: Any, **options: Any) -> str:
@@ -40,15 +44,10 @@ def python_for(setting: Setting, workload: Workload, data: Data) -> str:
             f"cost=lambda n: {cost if workload.lengths.ndim == 1 else f'({cost}).sum(1)'}"
         )
     own = {name: setting.options.get(name) for name in ("step_size", "window")}
-    arguments = [
-        "data",
-        "policy",
-        *data.arguments,
-        *_keywords(own | {"seed": workload.seed or None}),
-    ]
+    arguments = [*data.arguments, *_keywords(own | {"seed": workload.seed or None})]
     lines += [
         f"policy = {policy}({', '.join(options)})",
-        f"loader = Loader({', '.join(arguments)})",
+        f"loader = Loader(data, policy, {', '.join(arguments)})",
     ]
     if setting.kind == "steps":
         lines.append("# Train with `for step in loader.steps(mean_over=...)`.")

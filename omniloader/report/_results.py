@@ -41,6 +41,8 @@ class Trial:
     @property
     def name(self) -> str:
         """The kind, and the option that sets this trial apart from the others of its kind."""
+        if self.options.get("remainder") == "spread":
+            return "bucket, least padding"
         for option in ("step_size", "window"):
             if option in self.options:
                 return f"{self.kind}, {option}={self.options[option]}"
@@ -62,6 +64,7 @@ class TuneResult:
         estimated_from: The size of the random sample that was measured, or `None` if all was.
         quadratic: The argument of that name.
         window: The argument of that name.
+        stored_padding: The share of the command's file that is padding already.
     """
 
     num_samples: int
@@ -73,6 +76,7 @@ class TuneResult:
     estimated_from: int | None = None
     quadratic: float | None = None
     window: int | None = None
+    stored_padding: float = 0
 
     def __str__(self) -> str:
         title = f"{self.num_samples:,} samples"
@@ -113,6 +117,16 @@ class TuneResult:
 
     def _notes(self) -> list[str]:
         notes = []
+        if self.stored_padding:
+            notes.append(
+                f"The rows are padded already, and waste {self.stored_padding:.1%} as they are. "
+                "The table and the code take that padding off."
+            )
+        for least in (t.options for t in self.trials if "remainder" in t.options):
+            notes.append(
+                f"For the least padding, use Buckets({least['batch_size']}, remainder='spread') "
+                f"with window={least['window']}."
+            )
         if self.quadratic:
             notes.append(f"A length n counts as n + n**2 / {self.quadratic} of compute.")
         if self.window:

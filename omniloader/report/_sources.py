@@ -2,6 +2,7 @@
 
 import os
 from argparse import Namespace
+from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
 
@@ -9,16 +10,24 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from omniloader._checks import Array
+from omniloader._tensors import IGNORE_INDEX, has_axis
+from omniloader.collate._targets import LOSS_MASKS
 from omniloader.data._files import endings, find, needs
 from omniloader.data._formats import READERS
 from omniloader.data.token_file import TokenFile
 from omniloader.report._code import Data, call, stand_in
+from omniloader.report._measures import wasted_share
 from omniloader.report._workload import stream_sample
 from omniloader.report.reading import read_lengths
 from omniloader.streaming.sources import Shards
 
 _CAUSAL = "# For a model that predicts the next token, give the loader causal=True."
-_FOR_MODELS = ("input_ids", "labels", "label", "completion_mask", "assistant_masks")
+_PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "position_ids", *LOSS_MASKS)
+_UNPADDED = """
+def unpadded(row):
+    real = [at for at, flag in enumerate(row["attention_mask"]) if flag]
+    return row | {{key: [row[key][at] for at in real] for key in {}}}
+"""
 
 
 def read_source(args: Namespace) -> tuple[Array, Data]:
@@ -40,9 +49,7 @@ def read_source(args: Namespace) -> tuple[Array, Data]:
     _refuse(args, "a file without --tokenizer or --dtype", "eos")
     if args.field in (None, ["input_ids"]) and "input_ids" in (keys := _keys(args.file)):
         _refuse(args, "a corpus", "header", "decimal")
-        columns = [key for key in keys if key in _FOR_MODELS]
-        code = call("Shards", args.file, columns=columns)
-        return _corpus(args, Shards(args.file, columns=["input_ids"]), [], code, 0)
+        return _tokenized(args, [key for key in keys if key in (*_PER_TOKEN, "label", "labels")])
     field = args.field[0] if args.field and len(args.field) == 1 else args.field
     options = {"field": field, "header": args.header, "decimal": args.decimal}
     line = f"lengths = {call('read_lengths', args.file, **options)}"
@@ -65,24 +72,46 @@ def _texts(args: Namespace) -> tuple[Array, Data]:
     ]
     code = call("Shards", args.file, **options)[:-1] + ", tokenize=tokenizer)"
     pad_id = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
-    return _corpus(args, Shards(args.file, tokenize=tokenizer, **options), lines, code, pad_id or 0)
+    samples = _samples(args, Shards(args.file, tokenize=tokenizer, **options))
+    lengths = np.fromiter((len(sample["input_ids"]) for sample in samples), np.int64)
+    return lengths, _corpus(args, lines, code, pad_id or 0)
 
 
-def _corpus(
-    args: Namespace, source: Shards, lines: list[str], code: str, pad_id: int
-) -> tuple[Array, Data]:
-    """Read all samples, or for a stream the first ones of up to 100 shards."""
+def _tokenized(args: Namespace, columns: list[str]) -> tuple[Array, Data]:
+    """Measure rows of tokens. What their own masks hide is padding, which the code takes off."""
+    lengths, stored, labels_follow = [], 0, "labels" in columns
+    for row in _samples(args, Shards(args.file, columns=columns)):
+        ids, mask, labels = row["input_ids"], row.get("attention_mask"), row.get("labels")
+        lengths.append(len(ids) if mask is None else np.count_nonzero(mask))
+        stored += len(ids)
+        if labels_follow and lengths[-1] < len(ids):  # an encoder-decoder's labels do not
+            hidden = np.equal(mask, 0)
+            fills = [IGNORE_INDEX, ids[hidden.argmax()]]
+            labels_follow = has_axis(labels) and len(labels) == len(ids)
+            labels_follow = labels_follow and np.isin(np.asarray(labels)[hidden], fills).all()
+    data = _corpus(args, [], call("Shards", args.file, columns=columns), 0)
+    if padding := wasted_share(int(sum(lengths)), stored):
+        keys = [key for key in columns if key in _PER_TOKEN] + ["labels"] * bool(labels_follow)
+        arguments = ['lambda row: sum(map(bool, row["attention_mask"]))', "load=unpadded"]
+        lines = [_UNPADDED.format(keys), "", *data.lines]
+        data = Data(lines, data.names, arguments + data.arguments, padding)
+    return np.array(lengths, np.int64), data
+
+
+def _samples(args: Namespace, source: Shards) -> Iterator[Any]:
+    """Yield all samples, or for a stream the first ones of up to 100 shards."""
     shards, share = range(len(source.shards)), None
     if args.window:
         shards = shards[:: -(-len(shards) // 100)]
         share = -(-(args.estimate_from or stream_sample(args.window, args.ranks)) // len(shards))
     samples = chain.from_iterable(islice(source.whole(index), share) for index in shards)
     hint = "Reading" if args.window else "Reading all (--window reads a part)"
-    found = tqdm((len(sample["input_ids"]) for sample in samples), hint, leave=False, delay=2)
+    yield from tqdm(filter(None, samples), hint, leave=False, delay=2, disable=None)
+
+
+def _corpus(args: Namespace, lines: list[str], code: str, pad_id: int) -> Data:
     line = f"data = {code}" if args.window else f"data = list({code})  # in memory"
-    return np.fromiter(found, np.int64), Data(
-        [*lines, line, _CAUSAL], ["Shards"], [f"pad_id={pad_id}"]
-    )
+    return Data([*lines, line, _CAUSAL], ["Shards"], [f"pad_id={pad_id}"])
 
 
 def _keys(path: str) -> list[Any]:

@@ -26,11 +26,7 @@ from omniloader.sampling import DistributedBatchSampler, PlannedBatchSampler, Sh
 POLICIES: dict[str, Any] = {"steps": Budget, "bucket": Buckets, "budget": Budget, "packing": Packs}
 
 _POOL_BATCHES = 100  # as Loader pools Buckets
-_POOLS: dict[str, Any] = {
-    "bucket": {"bucket_multiplier": _POOL_BATCHES},
-    "budget": {"pool_size": None},
-}
-_WINDOWS = {"bucket": (2, 5, 10, 20, 50), "budget": (10, 30, 100, 1000)}  # in batches
+_WINDOWS = (2, 5, 10, 20, 50)  # in batches
 _MOST_WINDOWS = 500  # with more, repeats are near zero already, and measuring is slow
 _MOST_STEPS = 500
 _MOST_SAMPLES = 2_000_000
@@ -43,7 +39,7 @@ class Setting(NamedTuple):
 
     @property
     def of_policy(self) -> dict[str, Any]:
-        names = ("batch_size", "max_tokens", "oversize")
+        names = ("batch_size", "remainder", "max_tokens", "oversize")
         return {name: value for name, value in self.options.items() if name in names}
 
 
@@ -128,23 +124,28 @@ class Workload:
         """Yield the settings to try, random batches first."""
         size, limit = {"batch_size": self.batch_size}, dict[str, Any](max_tokens=self.max_tokens)
         limit |= {"oversize": "alone"} if self.oversize else {}
-        kinds = {"bucket": size} | ({"budget": limit, "packing": limit} if self.max_tokens else {})
+        budgets = {"budget": limit, "packing": limit} if self.max_tokens else {}
         yield Setting("random", size | {"bucket_multiplier": 1})
         if self.window:
             windows = [self.window // part for part in (100, 10, 1)]
-            for kind, options in kinds.items():
+            for kind, options in ({"bucket": size} | budgets).items():
                 yield from (
                     Setting(kind, options | {"window": w}) for w in windows if w >= self.batch_size
                 )
             return
         # The sample stands for one window of a dataset that is too large to plan at once.
-        whole = {"window": len(self.lengths)} if self.is_sampled else {}
+        count = len(self.lengths)
+        whole = {"window": count} if self.is_sampled else {}
         step = {"step_size": self.step_size or self.batch_size * (self.ranks or 1)}
         yield Setting("steps", (limit if self.max_tokens else self._own_limit()) | step | whole)
-        for kind, options in kinds.items():
-            options = options | _POOLS.get(kind, {})
-            yield from (Setting(kind, options | {"window": w}) for w in self._windows(kind))
-            yield Setting(kind, options | whole)
+        pooled = size | {"bucket_multiplier": _POOL_BATCHES}
+        for window in (n * self.batch_size for n in _WINDOWS if n >= 2 * (self.ranks or 1)):
+            if 1 < count / window <= _MOST_WINDOWS:
+                yield Setting("bucket", pooled | {"window": window})
+        yield Setting("bucket", pooled)
+        one_pool = {"bucket_multiplier": None, "remainder": "spread", "window": self.num_samples}
+        yield Setting("bucket", size | one_pool)
+        yield from (Setting(kind, options | whole) for kind, options in budgets.items())
 
     def epoch(self, setting: Setting, epoch: int) -> Outcome:
         """Return the batches of an epoch. Of steps, the first few hundred stand for all."""
@@ -161,9 +162,9 @@ class Workload:
             # Loader lets the ranks take turns at the shares, which changes no figure.
             batches = [(b, turn) for turn, share in enumerate(shares) for b in share if len(b)]
             return _epoch_of(*zip(*batches, strict=True))
-        pool = _POOL_BATCHES * self.batch_size if kind == "bucket" else None
+        pool = _POOL_BATCHES * self.batch_size if options.get("bucket_multiplier") else None
         if self.window:  # each rank of a stream sorts a window of its own
-            pool = options["window"] - options["window"] % (self.batch_size if pool else 1)
+            pool = options["window"] - options["window"] % options.get("batch_size", 1)
             window = max(pool * ranks, count // _MOST_WINDOWS // pool * pool)
         sampler: Any = PlannedBatchSampler(
             order, self.lengths, policy, pool_size=pool, window=window, seed=self.seed
@@ -177,14 +178,6 @@ class Workload:
         """Without `max_tokens`, a micro-batch may hold half of a random batch's tokens."""
         limit = np.maximum(self.lengths.mean(axis=0) * self.batch_size / 2, self.longest)
         return {"max_tokens": as_token_limits(np.ceil(limit).clip(1).astype(int))}
-
-    def _windows(self, kind: str) -> list[int]:
-        batch = float(self.batch_size)
-        if kind != "bucket":
-            batch = max(1, 1 / (np.max(self.lengths.mean(axis=0) / self.max_tokens) or 1))
-        sizes = [each * batch for each in _WINDOWS.get(kind, ()) if each >= 2 * (self.ranks or 1)]
-        sizes = sizes if kind == "bucket" else [float(f"{size:.2g}") for size in sizes]
-        return [int(size) for size in sizes if 1 < len(self.lengths) / size <= _MOST_WINDOWS]
 
     def _dealt_by_torch(self, ranks: int, epoch: int) -> Outcome:
         """Return the batches that a `DistributedSampler` and a `DataLoader` give every rank."""

@@ -18,7 +18,10 @@ from omniloader.report._workload import Setting, Workload
 
 __all__ = ["Trial", "TuneResult", "tune"]
 
-_TOLERANCE = 0.03
+_WHOLE_BATCH = (
+    "If your loss looks at a batch as a whole, as in-batch negatives, DPO and GRPO do, keep your\n"
+    "batches, and call omniloader.integrations.transformers.unpad(model) instead."
+)
 
 
 def tune(
@@ -35,16 +38,15 @@ def tune(
 ) -> TuneResult:
     """Compare random batches with steps, bucketing, token budgets and packing, and recommend one.
 
-    Print the result to see a table, and the `Loader` for that setting. The same input always gives
-    the same result.
+    Print the result to see a table, and the recommended `Loader`: steps, or for a stream its whole
+    window. The same input always gives the same result.
 
     Args:
         lengths: Each sample's length, of shape `(n,)` or `(n, fields)`.
         batch_size: The number of samples in one rank's batch.
-        max_tokens: Also try token budgets and packing with this limit, and recommend a budget.
-            For several fields, give one limit for all or one for each.
-        step_size: Recommend steps of so many samples, over all ranks. Without it, the steps that
-            are tried have the size of the random batches' steps.
+        max_tokens: The limit of a step's batches, and of the budgets and packs that it adds. For
+            several fields, give one limit for all or one for each.
+        step_size: The samples in a step, over all ranks. The default is `batch_size * ranks`.
         ranks: Also measure how long this many ranks wait for each other.
         seed: The seed of the epochs that are measured.
         quadratic: Count attention too: a length `n` then costs `n + n**2 / quadratic`.
@@ -54,7 +56,7 @@ def tune(
 
     Examples:
         >>> tune(range(1, 1001), batch_size=8).recommended.name
-        'bucket, window=400'
+        'steps, step_size=8'
     """
     workload = Workload.of(
         lengths, batch_size, max_tokens, step_size, ranks, seed, quadratic, window, estimate_from
@@ -64,8 +66,8 @@ def tune(
 
 def compare(workload: Workload, data: Data) -> TuneResult:
     """Try every setting. The printed code begins with `data`."""
-    settings = tqdm(list(workload.settings()), "Trying settings", leave=False, delay=2)
-    trials = [_trial(setting, workload) for setting in settings]
+    bar = tqdm(list(workload.settings()), "Trying settings", leave=False, delay=2, disable=None)
+    trials = [_trial(setting, workload) for setting in bar]
     best, rule = _choose(trials, workload)
     return TuneResult(
         num_samples=workload.num_samples,
@@ -77,6 +79,7 @@ def compare(workload: Workload, data: Data) -> TuneResult:
         estimated_from=len(workload.lengths) if workload.is_sampled else None,
         quadratic=workload.quadratic,
         window=workload.window,
+        stored_padding=data.padding,
     )
 
 
@@ -133,24 +136,14 @@ def _repeat_rate(plan: Plan, following: Plan) -> float:
 
 def _choose(trials: list[Trial], workload: Workload) -> tuple[Trial, str]:
     """Return the trial to recommend, and the reason in words."""
-    kind = "steps" if workload.step_size else "budget" if workload.max_tokens else "bucket"
-    eligible = [trial for trial in trials if trial.kind == kind]
-    if workload.step_size:
-        best, rule = eligible[0], "The model learns exactly what random steps would teach it."
-    elif workload.window:
-        best, rule = eligible[-1], "It uses your window. A smaller one would only save memory."
+    if workload.window:
+        best = [trial for trial in trials if trial.kind != "packing"][-1]
+        rule = "It uses your window. A smaller one would only save memory."
     else:
-        least = min(trial.lost for trial in eligible)
-        close = [trial for trial in eligible if trial.lost <= least + _TOLERANCE]
-        best = min(close, key=lambda trial: trial.repeat_rate)
+        best = trials[1]
         rule = (
-            f"It has the fewest repeats of the {'budgets' if workload.max_tokens else 'buckets'} "
-            "whose "
-            f"{'waste and wait are' if workload.ranks else 'waste is'} within {_TOLERANCE * 100:g} "
-            "points of the lowest."
+            "If your loss is a mean over samples or tokens, the model learns exactly what random\n"
+            "batches would teach it. Raise max_tokens until memory is nearly full."
         )
-    if not (workload.step_size or workload.window):
-        rule += "\nChoose steps instead to train exactly as random batches do."
-    if workload.max_tokens:
-        rule += "\nChoose packing instead if your model takes packed rows."
-    return best, rule
+    packs = "If your model takes packed rows, Packs in place of the policy pads nothing."
+    return best, "\n".join([rule, packs, _WHOLE_BATCH])

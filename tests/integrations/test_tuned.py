@@ -31,7 +31,8 @@ def test_the_printed_loader_tokenizes_the_file(tmp_path, capsys, name, key, opti
     exec(result["code"], names := {})
     served = [
         ids[mask > 0].tolist()
-        for batch in names["loader"]
+        for step in names["loader"].steps("samples")
+        for batch, _ in step
         for ids, mask in zip(batch["input_ids"], batch["attention_mask"], strict=True)
     ]
     assert sorted(served) == sorted(ids + end for ids in tokenizer(TEXTS)["input_ids"])

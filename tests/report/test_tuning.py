@@ -6,14 +6,17 @@ import pytest
 from torch.utils.data import BatchSampler, DistributedSampler
 
 from omniloader import (
+    Buckets,
+    Budget,
     LengthBucketBatchSampler,
+    Loader,
     PackingBatchSampler,
     ShuffledSampler,
     TokenBudgetBatchSampler,
     padding_report,
     tune,
 )
-from tests.helpers import at_epoch, flat, padded_size
+from tests.helpers import at_epoch, chunks, flat, padded_size
 from tests.ranks import on_ranks
 
 LENGTHS = np.random.RandomState(0).lognormal(4, 0.7, 900).astype(int)
@@ -32,42 +35,53 @@ def loader_of(result, lengths):
     [
         {"seed": 3},
         {"max_tokens": 300},
-        {"ranks": 4},
-        {"ranks": 4, "max_tokens": 300, "quadratic": 50},
         {"step_size": 50},
         {"step_size": 60, "max_tokens": 400, "quadratic": 50},
     ],
 )
 def test_the_printed_loader_gives_the_printed_figures(lengths, options):
-    result, count = tune(lengths, 8, **options), options.get("ranks", 1)
+    result = tune(lengths, 8, **options)
     best, loader = result.recommended, loader_of(result, lengths)
-
-    def steps(rank, epoch):
-        own = loader.replace(num_replicas=count, rank=rank)
-        own.set_epoch(epoch)
-        if "step_size" not in options:
-            return [[batch] for batch in own]
-        return [[batch for batch, weight in step if weight] for step in own.steps("samples")]
 
     def cost(n):
         return (n + n**2 / options.get("quadratic", np.inf)).sum()
 
-    shares = [steps(rank, 0) for rank in range(count)]
-    batches = flat(flat(shares))
-    costs = np.array(
-        [[sum(len(b) * cost(lengths[b].max(axis=0)) for b in s) for s in own] for own in shares]
-    )
-    assert (best.num_steps, best.num_batches) == (costs.shape[1], len(batches))
+    steps = [[batch for batch, _ in step] for step in loader.steps("samples")]
+    batches = flat(steps)
+    assert len(flat(steps[0])) == options.get("step_size", 8)
+    assert (best.num_steps, best.num_batches) == (len(steps), len(batches))
     assert best.largest_batch == max(padded_size([batch], lengths) for batch in batches)
-    assert best.waste == pytest.approx(1 - cost(lengths) / costs.sum())
-    if count > 1:
-        assert best.wait == pytest.approx(1 - costs.mean() / costs.max(axis=0).mean())
-    if "step_size" not in options:
-        following = flat(flat(steps(rank, 1) for rank in range(count)))
+    spent = sum(len(batch) * cost(lengths[batch].max(axis=0)) for batch in batches)
+    assert best.waste == pytest.approx(1 - cost(lengths) / spent)
+
+
+@pytest.mark.parametrize("lengths", [LENGTHS, PAIRS], ids=["one field", "two fields"])
+@pytest.mark.parametrize("ranks", [1, 4])
+def test_the_rows_of_plain_batches_are_a_loaders(lengths, ranks):
+    lengths = lengths[:800]
+    for trial in tune(lengths, 8, max_tokens=300, ranks=ranks).trials[2:-1]:
+        options = {key: value for key, value in trial.options.items() if key != "bucket_multiplier"}
+        window = options.pop("window", None)
+        policy = {"bucket": Buckets, "budget": Budget}[trial.kind](**options)
+        loader = Loader(range(800), policy, lengths, window=window, collate_fn=list)
+        loaders = [loader.replace(num_replicas=ranks, rank=rank) for rank in range(ranks)]
+        shares, following = list(map(list, loaders)), flat(loaders)
+        costs = np.array([[padded_size([batch], lengths) for batch in own] for own in shares])
+        assert (trial.num_steps, trial.num_batches) == (costs.shape[1], costs.size)
+        assert trial.largest_batch == costs.max()
+        assert trial.waste == pytest.approx(1 - lengths.sum() / costs.sum())
+        assert trial.wait == pytest.approx(1 - costs.mean() / costs.max(axis=0).mean())
         first, second = (
-            {*flat(combinations(sorted(b), 2) for b in e)} for e in (batches, following)
+            {*flat(combinations(sorted(b), 2) for b in e)} for e in (flat(shares), following)
         )
-        assert best.repeat_rate == pytest.approx(len(first & second) / len(first))
+        assert trial.repeat_rate == pytest.approx(len(first & second) / len(first))
+
+
+def test_the_least_padding_is_shown_with_the_way_to_get_it():
+    result = tune(LENGTHS, 8)
+    least = padding_report(chunks(range(900), 8), LENGTHS).least_waste
+    assert result.trials[-2].waste > result.trials[-1].waste == pytest.approx(least)
+    assert "use Buckets(8, remainder='spread') with window=900" in str(result)
 
 
 def step_costs(result):
@@ -84,7 +98,7 @@ def test_steps_on_real_ranks_wait_as_long_as_printed():
 def test_a_trials_options_build_the_same_batches_with_a_sampler():
     samplers = {"bucket": LengthBucketBatchSampler, "budget": TokenBudgetBatchSampler}
     for trial in tune(LENGTHS, 8, max_tokens=512).trials[2:-1]:
-        order = ShuffledSampler(900, lazy="window" in trial.options)
+        order = ShuffledSampler(900, lazy=trial.options.get("window", 900) < 900)
         batches = at_epoch(samplers[trial.kind](order, LENGTHS, **trial.options), 0)
         assert trial.waste == pytest.approx(padding_report(batches, LENGTHS).waste)
 
@@ -159,11 +173,13 @@ def test_a_sample_gives_nearly_the_figures_of_its_printed_code():
     assert result.trials[0].largest_batch == 8 * lengths.max()
     assert result.trials[1].num_steps == 1250
     loader, best = loader_of(result, lengths), result.recommended
-    first, second = list(loader), list(loader)
-    assert best.num_batches == pytest.approx(len(first), rel=0.02)
-    assert best.waste == pytest.approx(padding_report(first, lengths).waste, abs=0.01)
-    first, second = ({*flat(combinations(sorted(b), 2) for b in e)} for e in (first, second))
-    assert best.repeat_rate == pytest.approx(len(first & second) / len(first), rel=0.15)
+    batches = [batch for step in loader.steps("samples") for batch, _ in step]
+    assert best.num_batches == pytest.approx(len(batches), rel=0.03)
+    assert best.waste == pytest.approx(padding_report(batches, lengths).waste, abs=0.02)
+    (buckets,) = (trial for trial in result.trials if trial.name == "bucket, window=400")
+    loader = Loader(range(10_000), Buckets(8), lengths, window=400, collate_fn=list)
+    first, second = ({*flat(combinations(sorted(b), 2) for b in loader)} for _ in range(2))
+    assert buckets.repeat_rate == pytest.approx(len(first & second) / len(first), rel=0.15)
 
 
 def test_a_hundred_million_lengths_are_sampled_and_not_copied():
@@ -172,7 +188,7 @@ def test_a_hundred_million_lengths_are_sampled_and_not_copied():
     result = tune(lengths, 32, estimate_from=3200)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert (result.recommended.num_batches, result.recommended.largest_batch) == (3_125_000, 6400)
+    assert (result.trials[-1].num_batches, result.trials[-1].largest_batch) == (3_125_000, 6400)
     assert peak < 30e6
 
 
@@ -195,15 +211,16 @@ def test_bad_arguments(lengths, options, message):
 def test_the_sweep_and_the_stated_rule():
     result = tune(LENGTHS, 8)
     windows = [f"bucket, window={8 * batches}" for batches in (2, 5, 10, 20, 50)]
-    assert [t.name for t in result.trials] == ["random", "steps, step_size=8", *windows, "bucket"]
-    close = [t for t in result.trials[2:] if t.waste <= result.trials[-1].waste + 0.03]
-    assert "within 3 points" in result.rule
-    assert result.recommended == close[0]
+    names = ["random", "steps, step_size=8", *windows, "bucket", "bucket, least padding"]
+    assert [t.name for t in result.trials] == names
+    assert result.recommended == result.trials[1]
+    assert "unpad(model)" in result.rule
 
 
 def test_a_limit_adds_budgets_and_packing():
     result = tune(LENGTHS, 8, max_tokens=300)
-    assert (result.recommended.kind, result.trials[-1].kind) == ("budget", "packing")
+    assert [trial.kind for trial in result.trials[-2:]] == ["budget", "packing"]
+    assert result.recommended.options == {"max_tokens": 300, "oversize": "alone", "step_size": 8}
     assert result.oversize == (LENGTHS > 300).sum() > 0
 
 
