@@ -20,15 +20,22 @@ def pytest(session, *args):
 
 @nox.session
 def tests(session):
-    """Everything but the frameworks. It downloads no model."""
+    """Everything that needs neither a framework nor many processes. It downloads no model."""
     session.install(TORCH, "-e", ".[test]")
-    pytest(session)
+    pytest(session, "-m", "not processes")
+
+
+@nox.session
+def processes(session):
+    """The tests that start several ranks or workers, or kill a job."""
+    session.install(TORCH, "-e", ".[test]")
+    pytest(session, "-m", "processes")
 
 
 @nox.session
 def frameworks(session):
-    """The newest Lightning, Accelerate, transformers and others. It downloads three models."""
-    peers = "pytorch-lightning", "sentence-transformers>=6.3", "trl>=1.20"
+    """The newest Lightning, Accelerate, transformers and others. It downloads small models."""
+    peers = "peft", "pytorch-lightning", "sentence-transformers>=6.3", "trl>=1.20"
     session.install(TORCH, *peers, "-e", f".[test,{FRAMEWORKS}]")
     # Once DeepSpeed is installed, Accelerate imports it in every process, which is slow.
     pytest(session, "tests/integrations")
@@ -40,12 +47,13 @@ def frameworks(session):
 @nox.session
 def oldest(session):
     """The oldest frameworks that pyproject.toml allows. It downloads small models."""
-    floors = {each.replace(">=", "==") for name in FRAMEWORKS.split(",") for each in EXTRAS[name]}
+    required = {each for name in FRAMEWORKS.split(",") for each in EXTRAS[name]}
+    floors = {each.split(",")[0].replace(">=", "==") for each in required}
     twin = next(f"pytorch-{each}" for each in floors if each.startswith("lightning"))
     session.install(TORCH, *sorted(floors), twin, "-e", ".[test]")
     # These use TRL, sentence-transformers, or the models' newest settings.
-    newest_only = ("models", "packed_attention", "recipes", "sentence_transformers", "trl")
-    ignored = (f"--ignore=tests/integrations/test_{name}.py" for name in newest_only)
+    newest_only = "models", "packed_attention", "recipes", "sentence_transformers", "trl", "unpad*"
+    ignored = (f"--ignore-glob=tests/integrations/test_{name}.py" for name in newest_only)
     pytest(session, "tests/integrations", *ignored)
 
 
