@@ -1,25 +1,48 @@
 """Cutting a long sample into pieces, for streams and `ChunkedDataset` alike."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from omniloader._tensors import has_axis
+from omniloader._arrow import sliced_row
+from omniloader._tensors import LABEL_KEYS, has_axis
+
+_names_words = re.compile(r"(^|_)(te?xt|transcri|sentence|caption|translation)").search
+
+
+def read_piece(dataset: Any, index: int, length: int, start: int, stop: int) -> Any:
+    """Return a piece of the sample at `index`. Of a Hugging Face row, only that part is decoded."""
+    if (start, stop) == (0, length):
+        return dataset[index]
+    if (piece := sliced_row(dataset, index, length, start, stop)) is not None:
+        if "position_ids" in piece:
+            first = sliced_row(dataset, index, length, 0, 1)["position_ids"][0]
+            piece["position_ids"] = _restarted(piece["position_ids"], first)
+        return piece
+    if (sample := dataset[index]) is None:
+        return None
+    try:
+        return cut_piece(sample, length, start, stop)
+    except ValueError as error:
+        raise ValueError(f"at index {index}, {error}") from None
 
 
 def cut_piece(sample: Any, length: int, start: int, stop: int, key: str | int | None = None) -> Any:
     """Return `sample` with every value whose first axis has `length` entries cut to `start:stop`.
 
     Other values are kept whole. So is text, since an id may have that length by chance, unless it
-    is what was measured: the value at `key`, or the only value of that length.
+    is what was measured: the value at `key`, or the only value of that length. A transcript or a
+    target sequence is about the whole sample, so a later piece that would get one is an error.
 
     Examples:
         >>> cut_piece({"ids": [5, 6, 7], "position_ids": [0, 1, 2], "name": "abc"}, 3, 1, 3)
         {'ids': [6, 7], 'position_ids': [0, 1], 'name': 'abc'}
     """
-    found = []
+    found: dict[Any, Any] = {}
+    kept: dict[Any, Any] = {}
 
     def cut(value: Any, name: Any, all_text: bool) -> Any:
         if isinstance(value, Mapping):
@@ -29,19 +52,53 @@ def cut_piece(sample: Any, length: int, start: int, stop: int, key: str | int | 
         else:
             is_sequence = has_axis(value)
         if is_sequence and len(value) == length:
-            found.append(name)
-            piece = _own_copy(value[start:stop])
+            piece = found[name] = _own_copy(value[start:stop])
             return _restarted(piece, value[0]) if name == "position_ids" else piece
         if isinstance(value, tuple):
             items = [cut(item, name, all_text) for name, item in enumerate(value)]
             return getattr(value, "_make", tuple)(items)
+        kept[name] = value
         return value
 
     for all_text in (False, True):
+        kept.clear()
         piece = cut(sample, None, all_text)
         if found:
+            if start and kept:
+                _refuse_targets(
+                    kept, "input_ids" not in found and any(map(_is_signal, found.values()))
+                )
             return piece
-    raise ValueError(f"the sample holds no sequence of its length, {length}, so it cannot be cut")
+    raise ValueError(
+        f"the sample holds no sequence of its length, {length}, so it cannot be cut; if the data "
+        "has changed, measure it again"
+    )
+
+
+def _is_signal(values: Any) -> bool:
+    """Whether a sequence is audio or features, and not tokens."""
+    return bool(re.search(r"float|\bint16", _type_of(values)))
+
+
+def _type_of(values: Any) -> str:
+    return str(values.dtype if hasattr(values, "dtype") else np.asarray(values[:1]).dtype)
+
+
+def _refuse_targets(kept: dict[Any, Any], is_signal: bool) -> None:
+    """Ids, classes and the text that tokens were made from may go into every piece."""
+    for name, value in kept.items():
+        if isinstance(value, str | bytes):
+            is_prose = isinstance(name, int) and len(value.split()) > 1  # a tuple names nothing
+            is_target = is_signal and (is_prose or _names_words(str(name).lower()))
+        else:
+            may_be = (is_signal or name in LABEL_KEYS) and has_axis(value) and len(value)
+            # Zeros and ones are classes, or a mask.
+            is_target = may_be and "int" in _type_of(value) and np.max(np.asarray(value)) > 1
+        if is_target:
+            raise ValueError(
+                f"{name!r} is about the whole sample, and would be copied into each of its pieces; "
+                "cut such samples yourself, leave them out with oversize='skip', or remove the key"
+            )
 
 
 def _own_copy(piece: Any) -> Any:

@@ -9,8 +9,8 @@ from torch.utils.data import Dataset
 from typing_extensions import override
 
 from omniloader._checks import as_lengths, whole_number
-from omniloader._core.plan import offsets_of
-from omniloader._pieces import cut_piece
+from omniloader._core.pieces import split_lengths
+from omniloader._pieces import read_piece
 
 __all__ = ["ChunkedDataset"]
 
@@ -19,7 +19,7 @@ class ChunkedDataset(Dataset[Any]):
     """A dataset whose samples are cut into pieces of at most `max_length`, losing no token.
 
     Every value whose first axis has the sample's length is cut, and `position_ids` restart in each
-    piece. Other values go into every piece. A `StreamLoader` cuts samples in the same way.
+    piece. Other values go into every piece, but a transcript or a target sequence is an error.
 
     Args:
         dataset: Anything with `len` and integer indexing.
@@ -60,30 +60,22 @@ class ChunkedDataset(Dataset[Any]):
         if overlap and truncate:
             raise ValueError("overlap would have no effect: truncate=True keeps only one piece")
         self.dataset = dataset
-        self._whole, self._stride = whole.astype(np.int64), max_length - overlap
-        excess = np.maximum(self._whole - max_length, 0)
-        more = np.zeros_like(excess) if truncate else -(-excess // self._stride)
-        self._firsts = offsets_of(1 + more)
-        self.lengths = np.full(self._firsts[-1], max_length)
-        last = np.minimum(self._whole - more * self._stride, max_length)
-        self.lengths[self._firsts[1:] - 1] = last
+        self._whole = whole.astype(np.int64)
+        self._owners, self._starts, self.lengths = split_lengths(
+            self._whole, max_length, overlap=overlap, truncate=truncate
+        )
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     def locate(self, index: int) -> tuple[int, int]:
         """Return the index of the sample that a piece is from, and the token at which it starts."""
-        if not -len(self) <= operator.index(index) < len(self):
+        if not -len(self) <= (index := operator.index(index)) < len(self):
             raise IndexError(f"index {index} is out of range for {len(self)} pieces")
-        index = operator.index(index) % len(self)
-        sample = int(np.searchsorted(self._firsts, index, side="right")) - 1
-        return sample, (index - int(self._firsts[sample])) * self._stride
+        return self._owners.item(index), self._starts.item(index)
 
     @override
     def __getitem__(self, index: int) -> Any:
         at, start = self.locate(index)
-        sample, whole, length = self.dataset[at], int(self._whole[at]), int(self.lengths[index])
-        try:
-            return sample if length == whole else cut_piece(sample, whole, start, start + length)
-        except ValueError as error:
-            raise ValueError(f"at index {at}, {error}; measure the lengths again") from None
+        stop = start + self.lengths.item(index)
+        return read_piece(self.dataset, at, self._whole.item(at), start, stop)

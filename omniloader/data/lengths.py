@@ -77,7 +77,7 @@ def sequence_lengths(
         if path is not None:
             check_writable(path)
         if lengths is None:
-            lengths = as_array(read_each(dataset, partial(measure, key, axis), num_workers))
+            lengths = as_array(read_each(dataset, partial(_known, key, axis), num_workers))
         lengths = non_negative_numbers("lengths", lengths)
         if path is not None:
             write_cache(path, lengths)
@@ -85,22 +85,33 @@ def sequence_lengths(
     return lengths
 
 
-def measure(key: Any, axis: int, sample: Any, index: int) -> Any:
-    """Return a sample's length, a list of its fields' lengths, or `None` if it is `None`."""
-    if sample is None:
+def length_of(key: Any, sample: Any, axis: int = 0) -> Any:
+    """Return a sample's length, or a tuple with each field's. `None` says that it has none."""
+    if sample is None or (value := _value(key, sample)) is None:
         return None
+    fields = _fields(key, value)
+    if axis and not any(map(_shape, fields)):
+        raise ValueError(f"it gives a number, so axis={axis} has no effect")
+    if fields is value:
+        return tuple(_length(field, axis) for field in fields)
+    is_few = callable(key) and type(value) is list and 1 < len(value) <= _MOST_FIELDS
+    return _FewItems(len(value)) if is_few and not axis else _length(value, axis)
+
+
+def measure(key: Any, axis: int, sample: Any, index: int) -> Any:
+    """Return `length_of` the sample. An error names its index."""
     try:
-        value = _value(key, sample)
-        fields = _fields(key, value)
-        if axis and not any(map(_shape, fields)):
-            raise ValueError(f"it gives a number, so axis={axis} has no effect")
-        if fields is value:
-            return [_length(field, axis) for field in fields]
-        is_few = callable(key) and type(value) is list and 1 < len(value) <= _MOST_FIELDS
-        return _FewItems(len(value)) if is_few and not axis else _length(value, axis)
+        return length_of(key, sample, axis)
     except (TypeError, ValueError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(f"cannot measure sample {index}: {error}") from error
+
+
+def _known(key: Any, axis: int, sample: Any, index: int) -> Any:
+    """An array cannot say that a sample is to be left out, and a 0 would hide it from a budget."""
+    if (length := measure(key, axis, sample, index)) is None and sample is not None:
+        raise TypeError(f"cannot measure sample {index}: got None, which has no length")
+    return length
 
 
 class _FewItems(int):
@@ -135,7 +146,8 @@ def read_each(
         generator=torch.Generator(),  # or else it would advance torch's global one
     )
     results = []
-    with tqdm(total=len(dataset), desc="Measuring lengths", unit="sample", delay=2) as progress:
+    # With `disable=None`, a bar is drawn only on a terminal, and so never into a log file.
+    with tqdm(desc="Measuring lengths", total=len(dataset), delay=2, disable=None) as progress:
         for chunk in loader:
             results += chunk
             progress.update(len(chunk))

@@ -107,3 +107,33 @@ def test_bad_arguments_are_refused(lengths, options, message):
 def test_a_stale_length_is_an_error():
     with pytest.raises(ValueError, match=r"index 1.*length, 6.*measure"):
         ChunkedDataset(documents([2, 5]), [2, 6], 3)[1]
+
+
+AUDIO = np.zeros(9, np.float32)
+
+
+@pytest.mark.parametrize(
+    ("sample", "name"),
+    [
+        ({"audio": {"array": AUDIO}, "text": "Hi"}, "'text'"),
+        ({"audio": AUDIO.astype(np.int16), "Transcription": b"Hi"}, "'Transcription'"),
+        ({"input_values": AUDIO.tolist(), "tokens": [5, 6]}, "'tokens'"),
+        ((torch.zeros(9, 80), "Go on"), "1"),
+        ({"input_ids": [4] * 9, "labels": torch.tensor([5, 6])}, "'labels'"),
+    ],
+)
+def test_a_transcript_or_a_target_is_not_copied_into_each_piece(sample, name):
+    with pytest.raises(ValueError, match=f"index 0, {name} is about the whole sample"):
+        list(ChunkedDataset([sample], [9], 4))
+
+
+@pytest.mark.parametrize(
+    "sample",
+    [
+        {"audio": AUDIO, "path": "my clips/a.wav", "label": "dog bark", "labels": [0, 1, 1]},
+        {"input_ids": [4] * 9, "weights": AUDIO, "text": "Go on", "span": [2, 5]},
+    ],
+)
+def test_names_classes_and_the_text_of_tokens_go_into_each_piece(sample):
+    last = ChunkedDataset([sample], [9], 4)[-1]
+    assert all(last[key] is value for key, value in sample.items() if len(value) != 9)

@@ -1,7 +1,7 @@
 import pytest
 from datasets import Dataset, Features, LargeList, Sequence, Value, concatenate_datasets
 
-from omniloader import LengthBucketBatchSampler, sequence_lengths
+from omniloader import ChunkedDataset, LengthBucketBatchSampler, sequence_lengths
 from tests.helpers import some_lengths
 
 ROWS = Dataset.from_list(
@@ -44,7 +44,7 @@ def test_fixed_size_lists_and_transforms():
 
 def test_missing_values_and_columns_are_errors():
     holed = Dataset.from_dict({"ids": [[1], None, [2, 3]]})
-    with pytest.raises(ValueError, match=r"lengths\[1\]"):
+    with pytest.raises(TypeError, match="sample 1: got None"):
         sequence_lengths(holed, "ids")
     assert sequence_lengths(holed.select([2, 0]), "ids").tolist() == [2, 1]
     with pytest.raises(ValueError, match="no key 'idz'"):
@@ -71,3 +71,17 @@ def test_axes_of_stored_columns():
         sequence_lengths(dataset, "wave")
     dataset._getitem = None  # any row access now fails
     assert sequence_lengths(dataset, "ids", axis=-1).tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+def test_a_piece_is_cut_without_decoding_its_whole_row(view, monkeypatch):
+    spans = [range(i // 2, i // 2 + 5 + i % 4) for i in range(201)]
+    columns = {
+        "ids": list(map(list, spans)),
+        "position_ids": [[*range(2, 2 + len(s))] for s in spans],
+    }
+    dataset = view(Dataset.from_dict(columns | {"n": range(201), "text": ["abcde"] * 201}))
+    lengths = sequence_lengths(dataset, "ids")
+    expected = list(ChunkedDataset(list(dataset), lengths, 4))
+    monkeypatch.setattr(dataset, "_getitem", None)  # any row access now fails
+    assert repr(list(ChunkedDataset(dataset, lengths, 4))) == repr(expected)
