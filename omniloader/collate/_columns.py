@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from omniloader._tensors import IGNORE_INDEX as IGNORE_INDEX
 from omniloader._tensors import (
     LABEL_KEYS,
     has_axis,

@@ -4,12 +4,12 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
+from omniloader._core.regimes import NativeLength
 from omniloader._tensors import LABEL_KEYS, has_axis
 from omniloader.collate._blocks import Blocks
 from omniloader.collate._columns import exemplar, is_blank, is_sequence, stack
 from omniloader.collate._levels import Level
 from omniloader.collate._rows import Rows
-from omniloader.collate.regimes import NativeLength
 from omniloader.collate.rules import Key, Pad
 from omniloader.data.schema import TensorSpec
 

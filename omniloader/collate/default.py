@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from omniloader._core.policies import Policy, limits_of
+from omniloader._core.regimes import NativeLength, Regime
 from omniloader._samples import Columns, default_key
 from omniloader._tensors import (
     IGNORE_INDEX,
@@ -27,7 +28,6 @@ from omniloader.collate._sequences import has_time_axis, is_classes, is_image, r
 from omniloader.collate._targets import LOSS_MASKS, filled_mask, refuse_class_label, targets
 from omniloader.collate.dynamic import DynamicCollator
 from omniloader.collate.packed import PackedCollator
-from omniloader.collate.regimes import NativeLength, Regime
 from omniloader.collate.rules import Concat, Key, Pad
 
 _Columns = dict[Any, list[Any]]

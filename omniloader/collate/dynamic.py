@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 
 from omniloader._checks import one_of
+from omniloader._core.regimes import FixedLength, NativeLength, Regime
 from omniloader._tensors import IGNORE_INDEX, is_label, model_dtype
 from omniloader.collate._columns import concat, for_loss, require_key, stack, stack_or_list
 from omniloader.collate._levels import Level, loaded
@@ -20,7 +21,6 @@ from omniloader.collate._masks import (
 )
 from omniloader.collate._sequences import column_of, pad_rules
 from omniloader.collate.functions import pad_collate, unified_collate
-from omniloader.collate.regimes import FixedLength, NativeLength, Regime
 from omniloader.collate.rules import Concat, Keep, Key, Pad, Padded, Rules, Stack, checked_rules
 from omniloader.data.schema import DatasetSchema, TensorSpec, UnifiedSchema
 

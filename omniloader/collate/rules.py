@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from torch import Tensor
 
 from omniloader._checks import one_of
-from omniloader.collate.regimes import Regime
+from omniloader._core.regimes import Regime
 
 __all__ = ["Concat", "Keep", "Pad", "Padded", "Stack"]
 

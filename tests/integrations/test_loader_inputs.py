@@ -2,7 +2,8 @@
 
 import datasets
 import pytest
-from transformers import AutoTokenizer
+import torch
+from transformers import AutoTokenizer, Wav2Vec2Config, Wav2Vec2ForCTC
 
 from omniloader import Budget, Loader, sequence_lengths
 from tests.helpers import flat
@@ -30,6 +31,20 @@ def test_a_dataset(kind, workers):
 def test_a_dict_of_splits_is_refused():
     with pytest.raises(TypeError, match=r"splits \['train'\]"):
         Loader(datasets.DatasetDict(train=datasets.Dataset.from_list(rows(4))), Budget(48))
+
+
+@pytest.mark.parametrize("budget", [90, 500])
+def test_a_speech_model_has_the_same_loss_under_any_budget(budget):
+    torch.manual_seed(0)
+    layers = {"conv_dim": [8], "conv_stride": [2], "conv_kernel": [2], "feat_extract_norm": "layer"}
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = Wav2Vec2ForCTC(Wav2Vec2Config(**layers, **sizes, ctc_loss_reduction="sum")).eval()
+    clips = [{"input_values": torch.randn(n), "labels": [5, 6][: n // 30]} for n in (30, 44, 90)]
+    alone = (model(c["input_values"][None], labels=torch.tensor([c["labels"]])) for c in clips)
+    batched = (model(**batch) for batch in Loader(clips, Budget(budget), "input_values"))
+    torch.testing.assert_close(
+        *(sum(each.loss for each in outputs) for outputs in (batched, alone))
+    )
 
 
 def test_a_tokenizers_output():
