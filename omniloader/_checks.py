@@ -1,6 +1,7 @@
 """Checks of arguments, so that every entry point refuses bad input in the same words."""
 
 import reprlib
+import warnings
 from collections.abc import Sequence
 from math import inf
 from numbers import Integral, Real
@@ -12,6 +13,18 @@ from numpy.typing import NDArray
 from omniloader._arrow import column_values
 
 Array: TypeAlias = NDArray[Any]
+
+
+class WarnOnce:
+    """Gives each warning once, or one for each topic."""
+
+    def __init__(self) -> None:
+        self._topics: set[str] = set()
+
+    def __call__(self, message: str, topic: str | None = None) -> None:
+        if (topic or message) not in self._topics:
+            self._topics.add(topic or message)
+            warnings.warn(message, stacklevel=2)
 
 
 def whole_number(name: str, value: object, minimum: int = 1) -> int:

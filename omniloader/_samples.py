@@ -1,9 +1,11 @@
 """Reading samples, and finding and measuring their values, for datasets and streams alike."""
 
+import copy
 import random
 import reprlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
+from dataclasses import fields, is_dataclass
 from numbers import Real
 from typing import Any, TypeAlias
 
@@ -116,6 +118,25 @@ def own_copy(value: Any) -> Any:
     if type(value) is dict:
         return {key: own_copy(item) for key, item in value.items()}
     return type(value)(map(own_copy, value)) if type(value) in (list, tuple) else value
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    """Return `batch` with all its tensors on `device`. Only a copy to the CPU is waited for."""
+    if isinstance(batch, torch.Tensor):
+        return batch.to(device, non_blocking=device.type != "cpu")
+    if isinstance(batch, Mapping):
+        moved = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
+        for key, value in batch.items():
+            moved[key] = to_device(value, device)
+        return moved
+    if isinstance(batch, list | tuple):
+        return getattr(batch, "_make", type(batch))(to_device(each, device) for each in batch)
+    if is_dataclass(batch) and not isinstance(batch, type):
+        batch = copy.copy(batch)
+        for name in (each.name for each in fields(batch)):
+            object.__setattr__(batch, name, to_device(getattr(batch, name), device))
+        return batch
+    return batch.to(device) if hasattr(batch, "to") else batch
 
 
 class Columns(Sequence[Any]):

@@ -6,6 +6,7 @@ import runpy
 import subprocess
 import sys
 from contextlib import redirect_stdout
+from dataclasses import replace
 from io import StringIO
 from itertools import chain
 from pathlib import Path
@@ -67,6 +68,15 @@ def flat(batches):
 def at_epoch(sampler, epoch):
     sampler.set_epoch(epoch)
     return list(sampler)
+
+
+def seek_planner_1(sampler, epoch):
+    sampler._loops.cursor.seek(sampler._loops.plans.place_at(epoch, 0, version=1))
+
+
+def spread_copies_in(sampler):
+    """Plan as a Loader does."""
+    sampler._loops.replan(replace(sampler._loops.plans.planner, spread_copies=True))
 
 
 def drawn(stream, lengths):

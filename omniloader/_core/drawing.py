@@ -30,7 +30,7 @@ class DrawnStep(NamedTuple):
 
 def draw_steps(planner: Planner, order: Order, start: int, size: StepSize) -> Iterator[DrawnStep]:
     """Yield the steps from position `start` of `order` on. It reads little more than they hold."""
-    span = _AT_ONCE
+    span = len(order) if planner.rules.together else _AT_ONCE  # a group is judged whole
     while start < len(order):
         indices = as_indices("sampler", order[start : start + span], len(planner.lengths))
         is_last, is_skipped = start + span >= len(order), planner.skipped(indices)

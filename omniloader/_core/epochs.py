@@ -13,11 +13,11 @@ from typing import Protocol
 import numpy as np
 
 from omniloader._checks import Array, as_indices
+from omniloader._core.grid import filled_steps, form_steps, queue_sizes, queues
 from omniloader._core.notes import notes_on_batches, notes_on_tail
 from omniloader._core.plan import NO_BATCHES, Plan, chained, checksum
 from omniloader._core.planner import Planner
 from omniloader._core.seeding import epoch_seed
-from omniloader._core.steps import form_steps, queue_sizes, queues
 
 
 class Order(Protocol):
@@ -46,7 +46,7 @@ class Phase:
 class Bookmark:
     """How to find a section again without planning the windows before it.
 
-    At the first phase's step, `read` positions of the stream had been planned, and of the window
+    At the first phase's step, `read` positions of the order had been planned, and of the window
     before them the last `held` batches of each queue were left over.
     """
 
@@ -57,12 +57,13 @@ class Bookmark:
 
 @dataclass(frozen=True, eq=False)
 class Section:
+    epoch: "Epoch"
     bookmark: Bookmark
     step: int  # the number of its first step in the epoch
-    plan: Plan  # its batches, step by step
-    left_over: Plan
+    whole_steps: Plan
+    left_over: Plan  # the batches that make no whole step
     left_out: Array  # the indices that its policy skipped or dropped, which another may serve
-    read: int  # the stream positions that have been planned, its own included
+    read: int  # the positions of the order that have been planned, its own included
     last: bool
     shortcut: bool  # whether the newest window alone gives `left_over`
     notes: tuple[str, ...]  # what to warn of when it is served
@@ -71,6 +72,25 @@ class Section:
     def planner(self) -> Planner:
         return self.bookmark.phases[-1].planner
 
+    @cached_property
+    def plan(self) -> Plan:
+        """Its batches, step by step. To lose none, an epoch's last steps may repeat some."""
+        if not self._serves_all:
+            return self.whole_steps
+        return chained([self.whole_steps, filled_steps(self.planner, self.left_over)])
+
+    @cached_property
+    def repeats(self) -> list[int]:
+        """The places in `plan` of the batches that only fill a step."""
+        first = len(self.whole_steps)
+        tail = self.plan.order[first:].tolist()
+        return [first + at for at, batch in enumerate(tail) if tail.index(batch) < at]
+
+    @property
+    def unserved(self) -> Plan:
+        """The batches that are not in `plan`: they wait for the next section, or are dropped."""
+        return NO_BATCHES if self._serves_all else self.left_over
+
     @property
     def end(self) -> int:
         """The number of the step after its last."""
@@ -78,15 +98,42 @@ class Section:
 
     @cached_property
     def digest(self) -> str:
+        """What a state knows the plan by."""
+        digest = self.whole_steps.digest
         if not self.planner.window:
-            return self.plan.digest
-        lengths = self.planner.lengths[self.plan.indices]
-        return self.plan.digest + self.left_over.digest + checksum("<f8", lengths)
+            return digest
+        lengths = checksum("<f8", self.planner.lengths[self.whole_steps.indices])
+        return f"{digest}{self.left_over.digest}{lengths} of {len(self.epoch.order)}"
+
+    @cached_property
+    def remaining(self) -> int:
+        """How many batches all ranks take from its start to the epoch's end."""
+        planner, size = self.planner, self.planner.full_size
+        unread, grid = len(self.epoch.order) - self.read, planner.grid
+        if self.last or not size:
+            return sum(len(each.plan) for each in self.onwards())
+        count = len(self.plan) + len(self.left_over)
+        count += unread // size if planner.drops_last else -(-unread // size)
+        return count + {"split": -count % grid.size, "drop": -(count % grid.size)}.get(grid.tail, 0)
+
+    def onwards(self) -> Iterator["Section"]:
+        """Yield this section and the later ones, each planned when it is asked for."""
+        yield (section := self)
+        while not section.last:
+            yield (section := self.epoch.following(section))
+
+    def reach(self, step: int) -> "Section":
+        """Return the first section from this one on that has not ended before `step`."""
+        return next(each for each in self.onwards() if each.end >= step or each.last)
+
+    @property
+    def _serves_all(self) -> bool:
+        return self.last and self.planner.grid.tail == "split" and len(self.left_over) > 0
 
 
 @dataclass(frozen=True, eq=False)
 class Epoch:
-    """One epoch's draw of the stream. What it holds besides only saves planning twice."""
+    """One epoch's order of indices. What it holds besides only saves planning twice."""
 
     number: int
     order: Order
@@ -103,11 +150,6 @@ class Epoch:
             bookmark = Bookmark((Phase(section.planner, section.end),), section.read, held)
         return self._open(bookmark, section.end, section.left_over, section.read)
 
-    def onwards(self, section: Section) -> Iterator[Section]:
-        yield section
-        while not section.last:
-            yield (section := self.following(section))
-
     def find(self, bookmark: Bookmark, step: int) -> Section:
         """Return the section that holds `step`, or the last one."""
         start, *changes = bookmark.phases
@@ -119,20 +161,17 @@ class Epoch:
             waiting = window.serving(np.concatenate(held)).joined()
         section = self._open(replace(bookmark, phases=(start,)), start.step, waiting, bookmark.read)
         for phase in changes:
-            section = self.changed(self.reach(section, phase.step), phase)
-        return self.reach(section, step)
-
-    def reach(self, section: Section, step: int) -> Section:
-        """Return the first section from this one on that has not ended before `step`."""
-        return next(each for each in self.onwards(section) if each.end >= step or each.last)
+            section = self.changed(section.reach(phase.step), phase)
+        return section.reach(step)
 
     def changed(self, section: Section, phase: Phase) -> Section:
         """Return what `section` has not served before `phase.step`, under the phase's planner."""
         size, (done, width) = section.planner.grid.size, phase.partial
         slots = np.arange(len(section.plan)) - (phase.step - section.step) * size
         is_unserved = (slots >= 0) | ((slots >= -size) & (slots % width >= done))
+        is_unserved[section.repeats] = False
         unserved = section.plan.serving(section.plan.order[is_unserved]).joined()
-        waiting, read, notes = chained([unserved, section.left_over]), section.read, list[str]()
+        waiting, read, notes = chained([unserved, section.unserved]), section.read, list[str]()
         left_out = section.left_out
         if phase.replanned:
             # Reading on to whole batches keeps the short one for the epoch's end.
@@ -146,16 +185,6 @@ class Epoch:
             notes = notes_on_batches(planner, waiting, left_out)
         bookmark = replace(section.bookmark, phases=(*section.bookmark.phases, phase))
         return self._open(bookmark, phase.step, waiting, read, left_out, notes)
-
-    def count(self, section: Section) -> int:
-        """Return how many batches all ranks take from the start of `section` to the epoch's end."""
-        planner, size = section.planner, section.planner.full_size
-        unread, grid = len(self.order) - section.read, planner.grid
-        if section.last or not size or size == 1:  # batches of one cannot be split
-            return sum(len(each.plan) for each in self.onwards(section))
-        count = len(section.plan) + len(section.left_over)
-        count += unread // size if planner.drops_last else -(-unread // size)
-        return count + {"split": -count % grid.size, "drop": -(count % grid.size)}.get(grid.tail, 0)
 
     def _open(
         self,
@@ -180,7 +209,7 @@ class Epoch:
             waiting, left_out = chained([waiting, newest]), np.append(left_out, missing)
             notes = notes + notes_on_batches(planner, newest, missing)
             read = min(read + window, size)
-        last = read >= size  # a state of a longer stream has read more, and fails its digest
+        last = read >= size  # a state of a longer order has read more, and fails its digest
         whole_epoch, changed = last and not step, len(bookmark.phases) > 1
         plan, left_over = form_steps(
             planner,
@@ -196,7 +225,7 @@ class Epoch:
             notes.append(f"the epoch is empty, because {cause} leaves out all {size} samples")
         shortcut = not last and _covers(planner, newest, left_over)
         return Section(
-            bookmark, step, plan, left_over, left_out, read, last, shortcut, tuple(notes)
+            self, bookmark, step, plan, left_over, left_out, read, last, shortcut, tuple(notes)
         )
 
     def _window(self, planner: Planner, start: int) -> tuple[Plan, Array]:

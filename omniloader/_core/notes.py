@@ -1,13 +1,13 @@
-"""What to warn of in a plan. The runner says each once, when the plan is served."""
+"""What to warn of in a plan. Each is said once, when the plan is served."""
 
 import numpy as np
 
 from omniloader._checks import Array
 from omniloader._core.copies import copies_crowd
 from omniloader._core.dealing import where_commonest
+from omniloader._core.grid import queues
 from omniloader._core.plan import Plan
 from omniloader._core.planner import Planner
-from omniloader._core.steps import queues
 
 _MANY_LONE = 10
 _SHARE_LONE = 0.05
@@ -60,7 +60,7 @@ def notes_on_tail(
             f"tail='drop' leaves the epoch empty: its {len(batches)} batches make no whole step "
             f"of {grid.size}; use tail='split', smaller batches or more data"
         )
-    if len(left_over) and (grid.tail == "split" or (changed and not len(plan))):
+    if grid.tail == "drop" and len(left_over) and changed and not len(plan):
         return [
             f"{len(left_over.indices)} samples are left out of this epoch, because too few "
             f"remain to fill a step of {grid.size} batches"

@@ -17,7 +17,7 @@ from omniloader._core.seeding import permutation
 from omniloader._core.sorting import runs_of
 from omniloader._core.splitting import split_costliest
 
-VERSION = 3  # rises when the same lengths, settings and stream would give another plan
+VERSION = 4  # rises when the same lengths, settings and order would give another plan
 _POOL_BATCHES = 100
 _MANY_COPIES = 0.01
 
@@ -34,7 +34,7 @@ class Grid:
 
 @dataclass(frozen=True, eq=False)
 class Planner:
-    """Everything that decides the batches, except the stream and the epoch.
+    """Everything that decides the batches, except the order of the indices and the epoch.
 
     Attributes:
         spread_copies: Whether copies of an index are kept apart as far as they can be, where no
@@ -106,7 +106,7 @@ class Planner:
         """Return which of `indices` are too long to serve, or refuse one that is unsound."""
         lengths = self.lengths[indices]
         check_range("lengths", lengths, indices)
-        return self.limits.skipped(lengths, indices)
+        return self._skipped(indices, lengths)
 
     def check_groups(self, indices: Array) -> None:
         """Refuse a `together` group of these samples that breaks another rule or a known limit."""
@@ -114,10 +114,8 @@ class Planner:
         if not self.rules.together or self.cut or not len(indices):
             return
         keys = self.rules.together.at(indices)
-        members, bounds = runs_of(keys)
-        fullness = self.limits.fullness(self.room(indices[members]), bounds)
-        for group in np.flatnonzero((fullness > 1 + 1e-9) & (np.diff(bounds) > 1)):
-            raise self._too_large(keys, keys[members[bounds[group]]])
+        for key in self._groups_over_limit(indices, keys):
+            raise self._too_large(keys, key)
 
     def plan(self, indices: Array, seed: int, last: bool = True) -> Plan:
         """Return the batches of `indices`, shuffled by `seed`, less what the policy leaves out.
@@ -131,7 +129,7 @@ class Planner:
         if self.window:  # otherwise all were checked at the start
             check_range("lengths", lengths, indices)
         if self.limits.bound_lengths or self.limits.pricing.cost:
-            skipped = self.limits.skipped(lengths, indices)
+            skipped = self._skipped(indices, lengths)
             if skipped.any():
                 indices, lengths = indices[~skipped], lengths[~skipped]
         order, offsets = self._cut(indices, lengths)
@@ -166,6 +164,20 @@ class Planner:
         offsets, _ = split_costliest(room, plan.offsets, costs, extra, pricing, self.leads(plan))
         firsts = np.searchsorted(offsets, plan.offsets)
         return Plan(plan.indices, offsets, ranges(firsts[plan.order], np.diff(firsts)[plan.order]))
+
+    def _skipped(self, indices: Array, lengths: Array) -> Array:
+        """A `together` group is skipped whole, if a member or the whole is over the limit."""
+        skipped = self.limits.skipped(lengths, indices)
+        skips = self.limits.oversize == "skip" and self.version >= 4 and len(indices)
+        if not (skips and self.rules.together):
+            return skipped
+        keys = self.rules.together.at(indices)
+        return np.isin(keys, np.append(keys[skipped], self._groups_over_limit(indices, keys)))
+
+    def _groups_over_limit(self, indices: Array, keys: Array) -> Array:
+        members, bounds = runs_of(keys)
+        fullness = self.limits.fullness(self.room(indices[members]), bounds)
+        return keys[members[bounds[:-1]]][(fullness > 1 + 1e-9) & (np.diff(bounds) > 1)]
 
     def _under_rules(self, indices: Array) -> Array:
         """Check the rules, and put each `together` group's samples in the dataset's order."""

@@ -179,8 +179,8 @@ def check_indexed(policy: Policy) -> Policy:
     """Refuse a policy that would cut samples, where batches are only lists of indices."""
     if (oversize := limits_of(policy).oversize) in ("split", "truncate"):
         raise ValueError(
-            f"oversize={oversize!r} changes samples, which only a StreamLoader can do; wrap an "
-            "indexed dataset in ChunkedDataset, and pass its lengths"
+            f"oversize={oversize!r} changes samples, which only a Loader can do; use one, or "
+            "wrap the dataset in ChunkedDataset, and pass its lengths"
         )
     return policy
 

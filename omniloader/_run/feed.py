@@ -5,9 +5,17 @@ places: frozen values that the feed hands out with each batch, and can save, res
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from omniloader._run.ranks import World
+
+EVENTS = ("unreadable", "repeated", "empty_steps")  # what is counted that no place can know
+Event: TypeAlias = tuple[Any, str]  # a source, and one of those
+
+
+def event_at(index: Any, name: str) -> Event:
+    """Return an event for the source of one of a job's `indices`."""
+    return index[0] if isinstance(index, tuple) else None, name
 
 
 class Place(Protocol):
@@ -32,6 +40,8 @@ class Job(NamedTuple):
     indices: list[Any]  # what users know the samples by
     samples: list[Any]  # what `Fetch` needs to get them
     tokens: float
+    groups: list[int] | None = None  # each sample's `together` key
+    is_repeat: bool = False  # its samples are served elsewhere, and it only fills a step
 
 
 class Slot(NamedTuple):
@@ -70,9 +80,6 @@ class StepQueue(Protocol):
     def take(self) -> list[Slot] | None:
         """Wait for the next step, and return it, or `None` at the epoch's end."""
 
-    def confirm(self) -> None:
-        """Check that the other ranks serve the same run. It is called once, but not for a look."""
-
     def end(self) -> Place:
         """Return the finished place after `take` gave `None`, and warn of anything left out."""
 
@@ -88,6 +95,14 @@ class Feed(Protocol):
 
     @property
     def seed(self) -> int: ...
+
+    @property
+    def size(self) -> int | None:
+        """The number of samples in the data. A stream does not know it."""
+
+    @property
+    def per_step(self) -> int:
+        """How much a whole step adds to a place's `position`."""
 
     @property
     def endless(self) -> bool:
@@ -106,6 +121,9 @@ class Feed(Protocol):
     def open(self, place: Any) -> StepQueue:
         """Begin to serve from `place`. It may start processes, but no threads."""
 
+    def confirm(self, place: Any) -> None:
+        """Wait for the other ranks, and raise on all unless they begin the same loop at `place`."""
+
     def length(self, place: Any) -> int:
         """Return what `len` gives for the whole epoch of `place`. A stream raises `TypeError`."""
 
@@ -120,3 +138,29 @@ class Feed(Protocol):
 
     def spares(self) -> Iterator[Job]:
         """Yield small jobs from anywhere in the data, for a rank that has no batch to repeat."""
+
+
+class ReadySteps:
+    """A `StepQueue` of steps that need no waiting. A generator of them returns the end's place."""
+
+    def __init__(self, steps: Iterator[list[Slot]]) -> None:
+        self._steps = steps
+        self._end: Any = None
+
+    def start(self) -> None:
+        pass
+
+    def take(self) -> list[Slot] | None:
+        try:
+            return next(self._steps)
+        except StopIteration as stop:
+            self._end = self._end or stop.value
+            return None
+
+    poll = take
+
+    def end(self) -> Place:
+        return self._end
+
+    def close(self, reason: str) -> None:
+        pass

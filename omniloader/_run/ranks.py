@@ -1,8 +1,10 @@
-"""This process's place among the ranks, and the one collective that the samplers use."""
+"""This process's place among the ranks, and our collectives, which travel on the CPU."""
 
 import os
-from typing import NamedTuple, TypeVar
+from functools import cache
+from typing import Any, NamedTuple, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from omniloader._checks import whole_number
@@ -93,5 +95,26 @@ def gather_from_ranks(
             "call torch.distributed.init_process_group() first"
         )
     values = [value] * dist.get_world_size(group)
-    dist.all_gather_object(values, value, group)
+    dist.all_gather_object(values, value, _on_cpu(group or dist.group.WORLD))
     return values
+
+
+def sum_over_ranks(numbers: list[float], world: World) -> list[float]:
+    """Return the sum of each of `numbers` over the ranks. All processes must call it."""
+    sums = torch.tensor(numbers, dtype=torch.float64, device="cpu")
+    dist.all_reduce(sums, group=_on_cpu(world.group or dist.group.WORLD))
+    # Processes that share a model have the same batches, and must count as one rank.
+    return (sums * world.num_replicas / dist.get_world_size(world.group)).tolist()
+
+
+@cache
+def _on_cpu(group: Any) -> Any:
+    """Return `group`, or if it has only NCCL, the same processes under gloo.
+
+    A collective on a GPU would wait for all the work that is queued there.
+    """
+    if "cpu:" in dist.get_backend_config(group):  # it reads as "cpu:gloo,cuda:nccl"
+        return group
+    members = dist.get_process_group_ranks(group)
+    is_part = len(members) < dist.get_world_size()
+    return dist.new_group(members, backend="gloo", use_local_synchronization=is_part)

@@ -1,68 +1,143 @@
-"""A planner's settings as plain values, and a planner made from them again."""
+"""A loader's arguments."""
 
-from collections.abc import Mapping
+import multiprocessing
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from omniloader._core.planner import Grid, Planner
-from omniloader._core.policies import Buckets, Budget, Packs, Policy, has_own_cut
-from omniloader._core.regimes import NativeLength
-from omniloader._core.rules import Keys, Rules
+import torch
 
-GRID_SETTINGS = ("grid_size", "balance", "tail", "same_group")
-_PLAIN = ("pool_size", "num_batches", "window", "shuffle", "seed")
-_LIMITS = ("max_tokens", "max_batch_size", "max_cost", "oversize")
+from omniloader._checks import one_of, positive_number, whole_number, whole_number_or_none
+from omniloader._core.policies import Buckets, Policy, limits_of
+from omniloader._run.ranks import World
 
-
-def settings_of(planner: Planner) -> dict[str, Any]:
-    """Return the settings as JSON would give them back. Of keys and code, only that they exist."""
-    rules = {
-        name: "copies" if keys and keys.codes is None else keys is not None
-        for name, keys in vars(planner.rules).items()
-    }
-    return {
-        **_policy_settings(planner),
-        "own_cut": planner.cut is not None,
-        **{name: getattr(planner, name) for name in _PLAIN},
-        **rules,
-        **dict(zip(GRID_SETTINGS, vars(planner.grid).values(), strict=True)),
-    }
+_DECIDED_BY_THE_POLICY = ("batch_size", "batch_sampler", "sampler", "drop_last", "dataset")
 
 
-def planner_of(settings: Mapping[str, Any], here: Planner) -> Planner:
-    """Return the planner with these settings. Its lengths, keys and code are those of `here`."""
-    if all(settings[name] == value for name, value in settings_of(here).items()):
-        return here
-    rules = {
-        name: Keys() if settings[name] == "copies" else keys if settings[name] else None
-        for name, keys in vars(here.rules).items()
-    }
-    return Planner(
-        here.lengths,
-        _policy_of(settings, here),
-        rules=Rules(**rules),
-        cut=here.cut if settings["own_cut"] else None,
-        grid=Grid(*(settings[name] for name in GRID_SETTINGS)),
-        **{name: settings[name] for name in _PLAIN},
+@dataclass(frozen=True, eq=False)
+class Settings:
+    """The arguments of `Loader`, checked as far as that needs no data.
+
+    `options` are those for torch's DataLoader.
+    """
+
+    data: Any
+    policy: Policy
+    length: Any = None
+    shuffle: bool = True
+    seed: int = 0
+    sampler: Any = None
+    step_size: int | None = None
+    step_tokens: float | None = None
+    grid_size: int | None = None
+    window: int | None = None
+    group_by: Any = None
+    same_group: bool = False
+    together: Any = None
+    apart: Any = None
+    load: Callable[[Any], Any] | None = None
+    collate_fn: Callable[[list[Any]], Any] | None = None
+    pad_id: int | None = None
+    causal: bool | None = None
+    device: Any = None
+    num_workers: int = 0
+    num_readers: int = 0
+    num_replicas: int | None = None
+    rank: int | None = None
+    group: Any = None
+    tail: str = "split"
+    presharded: bool = False
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        checked = vars(self)  # this gets past `frozen`
+        limits_of(self.policy)
+        one_of("tail", self.tail, ("split", "drop", "uneven"))
+        for name in ("shuffle", "same_group", "presharded"):
+            checked[name] = bool(checked[name])
+        for name in ("seed", "num_workers", "num_readers"):
+            checked[name] = whole_number(name, checked[name], 0)
+        for name in ("step_size", "grid_size", "window", "num_replicas", "rank"):
+            checked[name] = whole_number_or_none(name, checked[name], int(name != "rank"))
+        for name in ("load", "collate_fn"):
+            if checked[name] is not None and not callable(checked[name]):
+                raise TypeError(f"{name} must be a function, got {checked[name]!r}")
+        if self.step_tokens is not None:
+            checked["step_tokens"] = positive_number("step_tokens", self.step_tokens)
+            if self.step_size:
+                raise ValueError("give step_size or step_tokens, not both")
+        if self.device is not None:
+            checked["device"] = torch.device(self.device)
+        if self.collate_fn:
+            self.refuse(("pad_id", "causal"), "with a collate_fn of your own")
+        self._check_options()
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """The settings as `Loader` takes them."""
+        return {name: each for name, each in vars(self).items() if name != "options"} | {
+            **self.options
+        }
+
+    @property
+    def has_step_size(self) -> bool:
+        return bool(self.step_size or self.step_tokens)
+
+    @property
+    def timeout(self) -> float:
+        """The user's limit on a wait, in seconds, or 0."""
+        return self.options.get("timeout", 0)
+
+    @property
+    def context(self) -> Any:
+        """The multiprocessing context that the user chose, if any."""
+        context = self.options.get("multiprocessing_context")
+        return multiprocessing.get_context(context) if isinstance(context, str) else context
+
+    @property
+    def pins_memory(self) -> bool:
+        """Only a copy from pinned memory to a GPU does not block."""
+        return self.options.get("pin_memory", bool(self.device and self.device.type == "cuda"))
+
+    def world(self) -> World:
+        """Return the ranks that there are now. The process group may start after the loader."""
+        return World.of(self.num_replicas, self.rank, self.group)
+
+    def changed(self, **changes: Any) -> "Settings":
+        """Return the settings with some of `Loader`'s arguments changed."""
+        if "batch_size" in changes or "policy" in changes:
+            changes["policy"] = one_policy(changes.get("policy"), changes.pop("batch_size", None))
+        options = {name: changes.pop(name) for name in changes.keys() - vars(self).keys()}
+        return replace(self, **changes, options={**self.options, **options})
+
+    def refuse(self, names: Iterable[str], where: str) -> None:
+        """Raise if any of these arguments was given."""
+        for each in fields(self):
+            value = getattr(self, each.name)
+            if each.name in names and (value is not None if each.default is None else value):
+                raise ValueError(f"{each.name} cannot be used {where}")
+
+    def _check_options(self) -> None:
+        for name in self.options.keys() & _DECIDED_BY_THE_POLICY:
+            raise TypeError(
+                f"the loader takes no {name}; its policy makes the batches, as in "
+                "Buckets(32, drop_last=True)"
+            )
+        if not self.options.get("in_order", True):
+            raise ValueError("in_order=False would break resuming and the ranks' shared order")
+        if self.timeout < 0:
+            raise ValueError(f"timeout must not be negative, got {self.timeout}")
+
+
+def one_policy(policy: Policy | None, batch_size: int | None) -> Policy:
+    """Return the policy that a loader's two arguments for it mean."""
+    if isinstance(policy, int):
+        raise TypeError(f"policy must be a Policy; did you mean batch_size={policy}?")
+    if policy is not None and batch_size is None:
+        return policy
+    if policy is None and batch_size is not None:
+        return Buckets(batch_size)
+    raise TypeError(
+        "give either a policy, such as Budget(4096), or a batch_size; to limit a budget's "
+        "samples too, use Budget(4096, max_batch_size=...)"
     )
-
-
-def _policy_settings(planner: Planner) -> dict[str, Any]:
-    policy, limits = planner.policy, planner.limits.settings()
-    if has_own_cut(policy):
-        return {"policy": "own", "cost": limits["cost"]}
-    if isinstance(policy, Buckets):
-        own = {name: getattr(policy, name) for name in ("batch_size", "remainder", "drop_last")}
-        return {"policy": "Buckets", **own, "cost": limits["cost"]}
-    return {"policy": "Packs" if policy.packed else "Budget", **limits}
-
-
-def _policy_of(settings: Mapping[str, Any], here: Planner) -> Policy:
-    kind, cost = settings["policy"], here.policy.cost if settings["cost"] else None
-    if kind == "own":
-        return here.policy
-    if kind == "Buckets":
-        own = {name: settings[name] for name in ("batch_size", "remainder", "drop_last")}
-        return Buckets(**own, cost=cost)
-    regime = here.limits.regime if settings["regime"] else NativeLength()
-    limits = {name: settings[name] for name in _LIMITS}
-    return {"Budget": Budget, "Packs": Packs}[kind](**limits, regime=regime, cost=cost)

@@ -15,8 +15,8 @@ from typing_extensions import override
 from omniloader._tensors import is_array, to_tensor
 from omniloader.data.lengths import sequence_lengths
 from omniloader.data.schema import DatasetSchema, TensorSpec, UnifiedSchema
+from omniloader.sampling.indices import OmniSampler
 from omniloader.sampling.mixing import MixingStrategy, ProportionalStrategy
-from omniloader.sampling.streams import OmniSampler
 from omniloader.sampling.subsampling import SubsampleConfig
 
 __all__ = ["OmniLoader"]

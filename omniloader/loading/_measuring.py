@@ -1,6 +1,7 @@
 """Finding the lengths and the keys of indexed data, in one reading of it."""
 
 import warnings
+from collections import Counter
 from collections.abc import Mapping
 from functools import partial
 from itertools import islice
@@ -10,16 +11,26 @@ import numpy as np
 from torch.utils.data import IterableDataset
 
 from omniloader._arrow import column_keys, column_lengths
-from omniloader._run.workers import Workers
+from omniloader._run.settings import Settings
 from omniloader._samples import default_key, look_up, plain_key, read_samples, seeded
 from omniloader.data.lengths import as_array, measure, read_each
 
+RULES = ("group_by", "together", "apart")
+
 
 class Measured(NamedTuple):
-    """Lengths that a loader has found, and the key that they are of, if they have one."""
+    """What a loader has found in its data.
+
+    Attributes:
+        key: The key that the lengths are of, if they have one.
+        keys: Each rule's keys, or `None`.
+        withheld: The samples that have no length, and those whose `together` group lacks one.
+    """
 
     lengths: Any
     key: str | int | None
+    keys: dict[str, Any]
+    withheld: frozenset[int]
 
 
 def is_indexed(data: Any) -> bool:
@@ -27,11 +38,9 @@ def is_indexed(data: Any) -> bool:
     return can_be_indexed and not isinstance(data, IterableDataset | str | bytes)
 
 
-def measure_all(
-    dataset: Any, length: Any, rules: Mapping[str, Any], workers: Workers
-) -> tuple[Measured, dict[str, Any]]:
+def measure_all(dataset: Any, settings: Settings) -> Measured:
     """Return the lengths and each rule's keys, whether given as a key, a function or an array."""
-    key = length
+    key = length = settings.length
     if length is None:
         samples = (each for at in range(len(dataset)) for each in read_samples(dataset, [at]))
         with seeded(0):
@@ -41,26 +50,45 @@ def measure_all(
             warnings.warn(
                 "the samples are padded already, so the loader cannot save that padding; tokenize "
                 "them with padding=False",
-                stacklevel=3,
+                stacklevel=6,
             )
         # Our own datasets know their lengths. Another's attribute may be in any unit.
         is_ours = type(dataset).__module__.startswith("omniloader.")
         length = getattr(dataset, "lengths", key) if is_ours else key
-    elif isinstance(length, Measured):
-        length, key = length
-    found = {"length": length, **rules}
+    found = {"length": length, **{name: getattr(settings, name) for name in RULES}}
     wanted = {name: each for name, each in found.items() if _is_key(name, each)}
     for name, each in list(wanted.items()):
         column = (column_lengths if name == "length" else column_keys)(dataset, each)
         if column is not None:
             found[name] = column
             del wanted[name]
+    withheld: set[int] = set()
     if wanted:
-        rows = read_each(dataset, partial(_values, wanted), workers.count, workers.context)
+        rows = read_each(dataset, partial(_values, wanted), settings.num_workers, settings.context)
         for at, name in enumerate(wanted):
             values = [row[at] for row in rows]
             found[name] = as_array(values) if name == "length" else _filled(name, values)
-    return Measured(found.pop("length"), key if isinstance(key, str | int) else None), found
+            if name == "length":
+                withheld |= {index for index, value in enumerate(values) if value is None}
+            elif name == "together":
+                withheld |= _in_broken_groups(values)
+    key = key if isinstance(key, str | int) else None
+    return Measured(found.pop("length"), key, found, frozenset(withheld))
+
+
+def _in_broken_groups(keys: list[Any]) -> set[int]:
+    """Return the samples whose group has lost a member. That one is `None`, and so has no key."""
+    sizes, lost = Counter(key for key in keys if key is not ...), keys.count(...)
+    if not (lost and sizes):
+        return set()
+    whole = max(sizes.values())
+    lacking = sum(whole - size for size in sizes.values())
+    if lacking > lost or (lost - lacking) % whole:
+        raise ValueError(
+            f"the sample at index {keys.index(...)} is None, and since the together groups differ "
+            "in size, it is not known which one it belongs to; pass together as an array"
+        )
+    return {index for index, key in enumerate(keys) if key is not ... and sizes[key] < whole}
 
 
 def _is_padded(sample: Mapping[Any, Any]) -> bool:

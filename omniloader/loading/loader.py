@@ -1,31 +1,29 @@
 """The one name that replaces `DataLoader`."""
 
-from collections import Counter
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
+import torch
 import torch.distributed as dist
-from typing_extensions import Self, override
+from typing_extensions import override
 
-from omniloader._core.policies import Buckets, Policy, limits_of
-from omniloader._run.drawn import StepFeed
-from omniloader._run.indexed import IndexedFeed
-from omniloader._run.loop import FeedLoader
-from omniloader._run.workers import Loaded, Workers
+from omniloader._core.policies import Policy
+from omniloader._indexed.building import indexed_feed
+from omniloader._indexed.items import DatasetReader
+from omniloader._run.loader import BaseLoader, Built, cursor_of, server_of
+from omniloader._run.settings import Settings, one_policy
 from omniloader._samples import as_dataset
 from omniloader.collate.default import default_collator
-from omniloader.loading._indexed import indexed_feed
-from omniloader.loading._measuring import is_indexed, measure_all
+from omniloader.loading._measuring import RULES, Measured, is_indexed, measure_all
 from omniloader.loading.mapping import map_batches
-from omniloader.loading.steps import MeanOver, Step, steps_of
+from omniloader.loading.steps import MeanOver, Step, loop_steps
 from omniloader.streaming._feed import stream_feed
 
 __all__ = ["Loader"]
 
-_STREAM_WINDOW = 10_000
 
-
-class Loader(FeedLoader):
+class Loader(BaseLoader):
     """Batch a dataset or a stream with little padding, on any number of ranks, and resume exactly.
 
     Each loop over the loader is the next epoch, and serves every sample once over all ranks. A
@@ -48,7 +46,8 @@ class Loader(FeedLoader):
         grid_size: Otherwise, the number of batches in a step over all ranks. Steps are the same on
             any number of ranks that divides it. By default there is one for each rank.
         window: How many samples are planned at once: by default a whole epoch of indexed data, or
-            10,000 of a stream.
+            10,000 of a stream, and fewer in more than 4 lanes. One that covers the data sorts all
+            of it, which pads the least.
         group_by: A key, a function or an array. All samples in a batch have the same value.
         same_group: Give all batches of a step the same `group_by` value too.
         together: Likewise. Samples with the same value share a batch, side by side.
@@ -58,6 +57,7 @@ class Loader(FeedLoader):
         pad_id: The token that the default collator pads `input_ids` with.
         causal: Whether the model predicts next tokens. Missing labels are then the tokens. Packs
             need it to be `True` or `False`.
+        device: Where to move every batch, without blocking. For CUDA it turns on `pin_memory`.
         num_workers: The number of processes that measure, load and collate.
         num_readers: The number of processes that read a stream's shards.
         num_replicas: The number of data-parallel ranks. By default it is the size of `group`.
@@ -78,6 +78,8 @@ class Loader(FeedLoader):
         >>> [batch["input_ids"].tolist() for batch in loader]
         [[[1, 0], [8, 9]], [[5, 6, 7], [2, 3, 4]]]
     """
+
+    _measured: tuple[list[Any], Measured] | None = None
 
     def __init__(
         self,
@@ -101,6 +103,7 @@ class Loader(FeedLoader):
         collate_fn: Callable[[list[Any]], Any] | None = None,
         pad_id: int | None = None,
         causal: bool | None = None,
+        device: torch.device | str | int | None = None,
         num_workers: int = 0,
         num_readers: int = 0,
         num_replicas: int | None = None,
@@ -110,37 +113,41 @@ class Loader(FeedLoader):
         presharded: bool = False,
         **dataloader_kwargs: Any,
     ) -> None:
-        given = {name: value for name, value in locals().items() if name not in _NOT_ARGUMENTS}
-        policy = _one_policy(policy, batch_size)
-        workers = Workers(load, collate_fn, num_workers, **dataloader_kwargs)
-        if collate_fn is None:
-            default_collator(policy, pad_id, causal)  # refuses bad arguments before any measuring
-        else:
-            _refuse(given, ("pad_id", "causal"), "with a collate_fn of your own")
-        names = ("shuffle", "seed", "grid_size", "same_group", "tail")
-        shared = {name: given[name] for name in names} | {"timeout": workers.timeout}
-        self.dataset = as_dataset(data) if is_indexed(data) else data
-        self._found: dict[str, Any] = {}  # what was measured, for `replace`
-        if is_indexed(data):
-            _refuse(given, ("num_readers", "presharded"), "on indexed data")
-            dataset, rules = self.dataset, {name: given[name] for name in _RULES}
-            measured, keys = measure_all(dataset, length, rules, workers)
-            self._found, key = {"length": measured, **keys}, measured.key
-            shared |= {name: given[name] for name in ("sampler", "window", *_STEP_SIZES)}
-            feed_of = indexed_feed(dataset, policy, measured.lengths, **keys, **shared)
-        else:
-            _refuse(given, _STEP_SIZES, "on a stream; set the size of a step with grid_size")
-            _refuse(given, ("sampler", "together", "apart"), "on a stream")
-            shared |= {name: given[name] for name in ("group_by", "presharded", "num_readers")}
-            shared["window"] = _STREAM_WINDOW if window is None else window
-            feed_of = stream_feed(data, policy, length, context=workers.context, **shared)
-            key = None if callable(length) else length
-        workers.collate_fn = collate_fn or default_collator(policy, pad_id, causal, key)
-        super().__init__(feed_of, workers, given | dataloader_kwargs)
+        settings = Settings(
+            data,
+            one_policy(policy, batch_size),
+            length,
+            shuffle=shuffle,
+            seed=seed,
+            sampler=sampler,
+            step_size=step_size,
+            step_tokens=step_tokens,
+            grid_size=grid_size,
+            window=window,
+            group_by=group_by,
+            same_group=same_group,
+            together=together,
+            apart=apart,
+            load=load,
+            collate_fn=collate_fn,
+            pad_id=pad_id,
+            causal=causal,
+            device=device,
+            num_workers=num_workers,
+            num_readers=num_readers,
+            num_replicas=num_replicas,
+            rank=rank,
+            group=group,
+            tail=tail,
+            presharded=presharded,
+            options=dataloader_kwargs,
+        )
+        super().__init__(settings)
 
     def __len__(self) -> int:
         """Return this rank's batches in the whole epoch, or with a step size, the epoch's steps."""
-        return self.feed.length(self.start)
+        cursor = cursor_of(self)
+        return cursor.feed.length(cursor.start)
 
     def steps(self, mean_over: MeanOver, model: Any = None) -> Iterator[Step]:
         """Loop over the optimizer steps of the next epoch. Every rank must do so.
@@ -159,7 +166,7 @@ class Loader(FeedLoader):
             ...     print(sorted((batch["input_ids"].shape[1], weight) for batch, weight in step))
             [(2, 0.75), (9, 0.25)]
         """
-        return steps_of(self, mean_over, model)
+        return loop_steps(self, mean_over, model)
 
     def map(self, fn: Callable[[Any], Any]) -> list[Any]:
         """Return `fn`'s output for each sample, in the dataset's order, on every rank.
@@ -176,47 +183,32 @@ class Loader(FeedLoader):
             >>> loader.map(lambda batch: batch["input_ids"].sum(dim=1).tolist())
             [18, 1, 17]
         """
-        if not isinstance(feed := self.checked_feed(), IndexedFeed):
-            raise TypeError("map needs indexed data; for a stream, loop over with_indices()")
-        outputs, unreadable = map_batches(feed, self._workers, fn)
-        self._count_unreadable(Counter(), unreadable)  # it warns, but map moves no count
-        return outputs
+        return map_batches(server_of(self), fn)
 
     @override
-    def replace(self, **changes: Any) -> Self:
-        other = super().replace(**(({} if "data" in changes else self._found) | changes))
-        other._arguments = self._arguments | changes  # so that other data is measured anew
-        return other
+    def _build(self, settings: Settings) -> Built:
+        _collator(settings, None)  # refuses bad arguments before any measuring
+        if not is_indexed(settings.data):
+            remedy = "on a stream; set the size of a step with grid_size"
+            settings.refuse(("step_size", "step_tokens"), remedy)
+            settings.refuse(("sampler", "together", "apart"), "on a stream")
+            self.dataset = settings.data
+            key = None if callable(settings.length) else settings.length
+            return stream_feed(settings), _collator(settings, key)
+        settings.refuse(("num_readers", "presharded"), "on indexed data")
+        self.dataset = as_dataset(settings.data)
+        lengths, key, keys, withheld = self._measure(settings)
+        feed_of = indexed_feed(settings, DatasetReader(self.dataset, withheld), lengths, keys)
+        return feed_of, _collator(settings, key)
 
-    @override
-    def _batches(self) -> Iterator[Loaded]:
-        if isinstance(self.feed, StepFeed):
-            raise TypeError(
-                "with step_size or step_tokens, a batch is only part of an optimizer step; loop "
-                "with `for step in loader.steps(mean_over=...)`, and then over the step"
-            )
-        return super()._batches()
-
-
-_NOT_ARGUMENTS = ("self", "__class__", "dataloader_kwargs")
-_RULES = ("group_by", "together", "apart")
-_STEP_SIZES = ("step_size", "step_tokens")
-
-
-def _one_policy(policy: Policy | None, batch_size: int | None) -> Policy:
-    if (policy is None) == (batch_size is None):
-        raise TypeError(
-            "give either a policy, such as Budget(4096), or a batch_size; to limit a budget's "
-            "samples too, use Budget(4096, max_batch_size=...)"
-        )
-    if isinstance(policy, int):
-        raise TypeError(f"policy must be a Policy; did you mean batch_size={policy}?")
-    policy = Buckets(batch_size) if policy is None else policy  # type: ignore[arg-type]
-    limits_of(policy)
-    return policy
+    def _measure(self, settings: Settings) -> Measured:
+        """Measure the data, unless `replace` has changed nothing that decides the result."""
+        inputs = [getattr(settings, name) for name in ("data", "length", *RULES)]
+        if not (self._measured and all(map(operator.is_, inputs, self._measured[0]))):
+            self._measured = inputs, measure_all(self.dataset, settings)
+        return self._measured[1]
 
 
-def _refuse(given: dict[str, Any], names: tuple[str, ...], where: str) -> None:
-    for name in names:
-        if given[name] is not None and (name not in ("num_readers", "presharded") or given[name]):
-            raise ValueError(f"{name} cannot be used {where}")
+def _collator(settings: Settings, key: Any) -> Callable[[list[Any]], Any]:
+    own = settings.collate_fn
+    return own or default_collator(settings.policy, settings.pad_id, settings.causal, key)

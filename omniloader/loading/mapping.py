@@ -2,7 +2,7 @@
 
 import reprlib
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -15,33 +15,34 @@ from omniloader._checks import as_lengths
 from omniloader._core.plan import Plan
 from omniloader._core.planner import Planner
 from omniloader._core.policies import Buckets
-from omniloader._run.feed import Slot
-from omniloader._run.indexed import IndexedFeed, ReadySteps
+from omniloader._indexed.feed import IndexedFeed
 from omniloader._run.peers import check_agree
 from omniloader._run.ranks import gather_from_ranks
-from omniloader._run.settings import settings_of
-from omniloader._run.workers import Loaded, Pipeline, Workers
+from omniloader._run.serving import Server
+from omniloader._run.workers import Loaded
 from omniloader._samples import own_copy
+from omniloader._state.plans import settings_of
 from omniloader._tensors import has_axis
 
 
-def map_batches(
-    feed: IndexedFeed, workers: Workers, function: Callable[[Any], Any]
-) -> tuple[list[Any], list[int]]:
-    """Return `function`'s output for each sample, and the indices of those that were `None`."""
-    world, planner = feed.world, _all_at_once(feed.planner)
+def map_batches(server: Server, function: Callable[[Any], Any]) -> list[Any]:
+    """Return `function`'s output for each sample."""
+    if not isinstance(feed := server.feed, IndexedFeed):
+        raise TypeError("map needs indexed data; for a stream, loop over with_indices()")
+    world, planner = feed.world, _all_at_once(feed.items.planner)
     check_one_output_each(feed)
     plan = planner.plan(np.arange(len(planner.lengths)), 0)
     view = {"lengths": planner.lengths_digest, **settings_of(planner), "the batches": plan.digest}
-    check_agree(world, view, workers.timeout)
+    check_agree(world, view, server.settings.timeout)
     costliest_first = np.argsort(-planner.costs(plan), kind="stable") if len(plan) else plan.order
     mine = plan.serving(costliest_first[world.rank :: world.num_replicas])
     outputs: dict[int, Any] = {}
-    waiting, unreadable = deque(mine.batches()), []
+    waiting = deque(mine.batches())
     bar = tqdm(total=int(mine.sizes.sum()), desc="map", unit="sample", disable=world.rank > 0)
     with bar, torch.no_grad():
         while waiting:
-            with closing(_loaded(feed, workers, list(waiting))) as batches:
+            jobs = (feed.items.job(batch[0], batch) for batch in list(waiting))
+            with closing(server.load(jobs)) as batches:
                 for loaded in batches:
                     try:
                         rows = _rows(function, loaded)
@@ -51,11 +52,10 @@ def map_batches(
                         waiting = _smaller(planner, waiting)
                         break
                     outputs.update(zip(loaded.indices, rows, strict=True))
-                    unreadable += loaded.unreadable
                     bar.update(len(waiting.popleft()))
     for theirs in gather_from_ranks(outputs, world.num_replicas, world.group):
         outputs.update(theirs)
-    return [outputs.get(index) for index in range(len(planner.lengths))], unreadable
+    return [outputs.get(index) for index in range(len(planner.lengths))]
 
 
 def check_one_output_each(feed: IndexedFeed) -> None:
@@ -73,21 +73,6 @@ def _all_at_once(planner: Planner) -> Planner:
         policy = replace(policy, drop_last=False)
     lengths = as_lengths(planner.lengths)  # with a window, they have not been checked
     return Planner(lengths, policy, rules=planner.rules, shuffle=False)
-
-
-def _loaded(
-    feed: IndexedFeed, workers: Workers, batches: list[list[int]]
-) -> Generator[Loaded, None, None]:
-    place = feed.first_place()
-    steps = ([Slot(feed.items.job(batch[0], batch), place)] for batch in batches)
-    work = workers.work(feed.fetch, feed.seed)
-    pipeline = Pipeline(ReadySteps(steps), workers, work, epoch=None, whole_steps=False)
-    try:
-        pipeline.start()
-        while taken := pipeline.take():
-            yield from taken[0]
-    finally:
-        pipeline.close("map ended")
 
 
 def _as_plan(batch: list[int]) -> Plan:

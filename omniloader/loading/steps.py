@@ -2,23 +2,29 @@
 
 import copy
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeAlias
 
-import torch
-import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
-
 from omniloader._checks import one_of
-from omniloader._run.loop import FeedLoader, Loop
-from omniloader._run.ranks import World, gather_from_ranks
+from omniloader._run.feed import Event, Place, event_at
+from omniloader._run.loader import BaseLoader, server_of
+from omniloader._run.ranks import World, gather_from_ranks, sum_over_ranks
+from omniloader._run.serving import MOST_IN_VAIN, Item, Server
 from omniloader._run.workers import Loaded
 from omniloader._tensors import IGNORE_INDEX
 from omniloader.attention import check_model
+from omniloader.loading._syncing import open_step, refuse_data_parallel, sync_switches
 
 MeanOver: TypeAlias = str | Callable[[Any], Any]
+_Result: TypeAlias = tuple[list[Loaded], Place, list[Event]]
+
+_NO_TARGET = (
+    "all labels are -100, or all samples are None. Check the samples' assistant_masks or "
+    "completion_mask, which are all zeros if a chat template has no {% generation %} tags, and "
+    "what `load` returns"
+)
 
 
 @dataclass(eq=False)  # Lightning moves a dataclass to the device, unless it is frozen
@@ -36,18 +42,24 @@ class Step:
     indices: list[Any]
     targets: float
     _pairs: list[tuple[Any, float]] = field(repr=False)
-    _unsynced: Callable[[], AbstractContextManager[Any]] = field(repr=False)
-    _on_last: Callable[[], None] = field(repr=False)
+    _switches: list[tuple[Any, str]] = field(repr=False)
+    _contexts: tuple[Callable[[], AbstractContextManager[Any]], ...] = field(default=(), repr=False)
+    _on_last: Callable[[], None] = field(default=lambda: None, repr=False)
 
     def __len__(self) -> int:
         return len(self._pairs)
 
     def __iter__(self) -> Iterator[tuple[Any, float]]:
-        for pair in self._pairs[:-1]:
-            with self._unsynced():
-                yield pair
-        self._on_last()
-        yield self._pairs[-1]
+        with open_step(self._switches) as before:
+            for pair in self._pairs[:-1]:
+                before(False)
+                with ExitStack() as stack:
+                    for context in self._contexts:
+                        stack.enter_context(context())
+                    yield pair
+            before(True)
+            self._on_last()
+            yield self._pairs[-1]
 
     def map(self, function: Callable[[Any], Any]) -> "Step":
         """Return the same step with `function` applied to each batch, as to move it to a device."""
@@ -55,22 +67,39 @@ class Step:
 
     def within(self, context: Callable[[], AbstractContextManager[Any]]) -> "Step":
         """Return the same step, with `context()` around every micro-batch but the last."""
-        return replace(self, _unsynced=partial(_both, self._unsynced, context))
+        return replace(self, _contexts=(*self._contexts, context))
 
 
-@contextmanager
-def _both(outer: Callable[[], Any], inner: Callable[[], Any]) -> Iterator[None]:
-    with outer(), inner():
-        yield
+def loop_steps(loader: BaseLoader, mean_over: MeanOver, model: Any) -> Generator[Step, None, None]:
+    """Run a user's loop over the steps of `loader`."""
+    server = server_of(loader)
+    _check(server, mean_over, model, packs=True)
+    items = loader._loop(partial(_steps, server, mean_over, model, None), at_steps=True)
+    return (replace(item.value, _on_last=partial(loop.reach, item.place)) for loop, item in items)
 
 
-def steps_of(loader: FeedLoader, mean_over: MeanOver, model: Any) -> Generator[Step, None, None]:
-    """Run one loop over `loader`, a whole step at a time."""
+def steps_from(
+    server: Server,
+    start: Place,
+    mean_over: MeanOver,
+    model: Any,
+    batches: int | None = None,
+    check: bool = True,
+) -> Generator[Item, None, None]:
+    """Yield the steps from `start` to the epoch's end. Every rank must do so.
+
+    With `batches`, a step is so many of a rank's batches, whatever the feed's steps are. With
+    `check`, a model that gets packs must keep their samples apart.
+    """
+    _check(server, mean_over, model, check)
+    return _steps(server, mean_over, model, batches, start)
+
+
+def _check(server: Server, mean_over: MeanOver, model: Any, packs: bool) -> None:
     if not callable(mean_over):
         one_of("mean_over", mean_over, ("samples", "labels", "next_tokens"))
-    feed = loader.checked_feed()
-    size, processes = feed.world.num_replicas, len(feed.world.members)
-    if size > 1 and feed.uneven:
+    size, processes = server.feed.world.num_replicas, len(server.feed.world.members)
+    if size > 1 and server.feed.uneven:
         raise ValueError("steps needs every rank in each step, so it cannot take tail='uneven'")
     if size > 1 and (not processes or processes % size):
         has = f"has {processes} processes" if processes else "is missing"
@@ -78,41 +107,77 @@ def steps_of(loader: FeedLoader, mean_over: MeanOver, model: Any) -> Generator[S
             f"steps counts the targets of all {size} ranks, but the process group {has}; call "
             "torch.distributed.init_process_group(), or pass the data-parallel ranks as group="
         )
-    if model is not None and loader.collate_fn:
-        check_model(model, loader.collate_fn)
-    inner = getattr(model, "_orig_mod", model)  # under torch.compile
-    unsynced = inner.no_sync if isinstance(inner, DistributedDataParallel) else nullcontext
-    return loader.serve(_Weigher(mean_over, unsynced), whole_steps=True)
+    refuse_data_parallel(model)
+    if packs and model is not None and server.collate_fn:
+        check_model(model, server.collate_fn)
+
+
+def _steps(
+    server: Server, mean_over: MeanOver, model: Any, batches: int | None, start: Place
+) -> Generator[Item, None, None]:
+    weigher, switches = _Weigher(mean_over, server.feed.world), sync_switches(model)
+    in_vain, has_served = 0, False
+    with closing(server.loaded(start, whole_steps=not batches)) as results:
+        for loaded, place, events in _joined(results, batches or 1):
+            if not loaded:  # the epoch's end
+                if in_vain and not (has_served or start.position):
+                    raise ValueError(f"no step of epoch {start.epoch} has a target: {_NO_TARGET}")
+                yield Item(None, [], place, events)
+                return
+            indices = [index for each in loaded if not each.is_repeat for index in each.indices]
+            targets, pairs = weigher.weigh(loaded)
+            in_vain = 0 if targets else in_vain + 1
+            if in_vain == MOST_IN_VAIN:
+                raise ValueError(f"{in_vain} steps in a row have no target: {_NO_TARGET}")
+            if targets:
+                has_served, step = True, Step(indices, targets, pairs, switches)
+                yield Item(step.map(server.on_device), indices, place, events)
+                continue
+            server.warn(
+                "a step has no target, so it is passed over; loader.counts has their number as "
+                "'empty_steps'"
+            )
+            empty = event_at(indices[0] if indices else None, "empty_steps")
+            yield Item(None, indices, place, [*events, empty])
+
+
+def _joined(results: Iterator[_Result], count: int) -> Iterator[_Result]:
+    """Make one of every `count` results, or of fewer before the epoch's end."""
+    some: list[_Result] = []
+    for result in results:
+        loaded, place, _ = result
+        some += [result] if loaded else []
+        if some and (len(some) == count or place.finished):
+            yield [x for each in some for x in each[0]], place, [x for e in some for x in e[2]]
+            some = []
+        if not loaded:
+            yield result
 
 
 @dataclass
 class _Weigher:
-    """Makes a `Step` of loaded batches. It keeps the smallest with targets, as a stand-in."""
+    """Weighs a step's batches. It keeps the smallest that has targets, as a stand-in."""
 
     mean_over: MeanOver
-    unsynced: Callable[[], AbstractContextManager[Any]]
+    world: World
     stand_in: Loaded | None = None
 
-    def __call__(self, loop: Loop, loaded: list[Loaded], on_last: Callable[[], None]) -> Any:
-        world, counts = loop.feed.world, [self._count(each) for each in loaded]
+    def weigh(self, loaded: list[Loaded]) -> tuple[float, list[tuple[Any, float]]]:
+        """Return the targets of all ranks, and this rank's batches with their weights."""
+        world, counts = self.world, [self._count(each) for each in loaded]
         pairs = [(each, count) for each, count in zip(loaded, counts, strict=True) if count]
         total, missing = sum(counts), 0
         if world.num_replicas > 1:  # a lone rank can leave a slot empty, since none waits for it
             missing = len(loaded) - len(pairs)
             self._remember([each for each, _ in pairs])
-            loop.confirm()
-            total, lacking = _sums_over_ranks([total, missing and not self.stand_in], world)
+            total, lacking = sum_over_ranks([total, missing and not self.stand_in], world)
             if total and lacking:
                 offers = gather_from_ranks(self.stand_in, world.num_replicas, world.group)
                 self._remember(list(filter(None, offers)))
-        indices = [index for each in loaded for index in each.indices]
-        if not total:
-            loop.count("empty_steps", indices[0] if indices else None)
-            return None
         weighted = [(each.batch, count * world.num_replicas / total) for each, count in pairs]
-        if missing and self.stand_in:
+        if self.stand_in:
             weighted += [(copy.copy(self.stand_in.batch), 0.0) for _ in range(missing)]
-        return Step(indices, total, weighted, self.unsynced, on_last)
+        return total, weighted
 
     def _remember(self, batches: list[Loaded]) -> None:
         smallest = min(batches, key=lambda each: each.tokens, default=None)
@@ -120,8 +185,10 @@ class _Weigher:
             self.stand_in = smallest._replace(batch=copy.copy(smallest.batch))
 
     def _count(self, loaded: Loaded) -> float:
-        if loaded.batch is None or self.mean_over == "samples":
-            return len(loaded.indices) * (loaded.batch is not None)
+        if loaded.batch is None or loaded.is_repeat:
+            return 0
+        if self.mean_over == "samples":
+            return len(loaded.indices)
         if not callable(self.mean_over):
             return count_labels(loaded.batch, self.mean_over)
         count = float(self.mean_over(loaded.batch))
@@ -151,14 +218,3 @@ def count_labels(batch: Any, mean_over: str) -> int:
     else:
         labels = batch["labels"][:, 1:]
     return int((labels != IGNORE_INDEX).sum())
-
-
-def _sums_over_ranks(numbers: list[float], world: World) -> list[float]:
-    # The configuration reads as "cpu:gloo,cuda:nccl". A sum on the CPU does not wait for a GPU.
-    devices = [each.split(":")[0] for each in dist.get_backend_config(world.group).split(",")]
-    sums = torch.tensor(
-        numbers, dtype=torch.float64, device="cpu" if "cpu" in devices else devices[0]
-    )
-    dist.all_reduce(sums, group=world.group)
-    # Processes that share a model have the same batches, and must count as one rank.
-    return (sums * world.num_replicas / dist.get_world_size(world.group)).tolist()

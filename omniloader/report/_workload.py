@@ -20,8 +20,8 @@ from omniloader._core.costs import Cost
 from omniloader._core.plan import Plan, chained, field_sum, offsets_of, widened
 from omniloader._core.planner import Planner
 from omniloader._core.policies import Buckets, Budget, Packs, as_token_limits
-from omniloader.report._measures import whole_epoch
 from omniloader.sampling import DistributedBatchSampler, PlannedBatchSampler, ShuffledSampler
+from omniloader.sampling.front import whole_epoch
 
 POLICIES: dict[str, Any] = {"steps": Budget, "bucket": Buckets, "budget": Budget, "packing": Packs}
 
@@ -171,7 +171,7 @@ class Workload:
         )
         sampler = DistributedBatchSampler(sampler, ranks, 0, balance=ranks > 1)
         sampler.set_epoch(epoch)
-        plan = chained([part.joined() for part in whole_epoch(sampler.runner)])
+        plan = chained([part.joined() for part in whole_epoch(sampler)])
         return Outcome(plan, np.arange(len(plan)))
 
     def _own_limit(self) -> dict[str, Any]:

@@ -19,7 +19,8 @@ from omniloader._core.regimes import (
     padded_lengths,
 )
 from omniloader._core.spread import spread_offsets
-from omniloader.report._measures import amount, wasted_share, whole_epoch
+from omniloader.report._measures import amount, wasted_share
+from omniloader.sampling.front import plans_of, whole_epoch
 from omniloader.sampling.planned import PlannedBatchSampler
 
 __all__ = ["PaddingReport", "padding_report"]
@@ -115,8 +116,8 @@ def padding_report(
     array = as_lengths(lengths)
     regimes = field_regimes(regime, array)
     if isinstance(batches, PlannedBatchSampler):
-        share, limits = batches.runner.this_pass().share, batches.runner.planner.limits
-        plan = chained([share.of(part).joined() for part in whole_epoch(batches.runner)])
+        share, limits = plans_of(batches).share, plans_of(batches).planner.limits
+        plan = chained([share.of(part).joined() for part in whole_epoch(batches)])
     else:
         plan, limits = _plan_of(batches), Limits()
     if cost is not None and not callable(cost):

@@ -13,6 +13,7 @@ from omniloader.sampling.canonical import (
     covered_canonical_groups,
 )
 from omniloader.sampling.distributed import DistributedBatchSampler
+from omniloader.sampling.indices import OmniSampler, ShuffledSampler, SizedSampler
 from omniloader.sampling.mixing import (
     AnnealedTemperatureStrategy,
     FixedWeightStrategy,
@@ -23,7 +24,6 @@ from omniloader.sampling.mixing import (
 )
 from omniloader.sampling.packing import PackingBatchSampler
 from omniloader.sampling.planned import PlannedBatchSampler
-from omniloader.sampling.streams import OmniSampler, ShuffledSampler, SizedSampler
 from omniloader.sampling.subsampling import ExhaustionPolicy, SubsampleConfig
 
 __all__ = [

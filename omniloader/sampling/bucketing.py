@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 from omniloader._checks import whole_number_or_none
 from omniloader._core.costs import Cost
 from omniloader._core.policies import Buckets
-from omniloader._run.indices import SizedSampler
+from omniloader._indexed.order import SizedSampler
 from omniloader.sampling.planned import ApartKeys, PlannedBatchSampler
 
 __all__ = ["LengthBucketBatchSampler", "SizedSampler"]

@@ -9,14 +9,14 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from typing_extensions import override
 
-from omniloader._checks import Array, one_of, whole_number_or_none
+from omniloader._checks import Array, whole_number_or_none
 from omniloader._core.plan import widened
-from omniloader._core.planner import Grid, Planner
-from omniloader._core.steps import Share
+from omniloader._core.planner import Grid
+from omniloader._indexed.planning import shared
 from omniloader._run.ranks import check_alone, gather_from_ranks, group_size, resolve_rank
-from omniloader._run.runner import Runner
-from omniloader._run.settings import settings_of
-from omniloader.sampling._front import BatchSamplerFront
+from omniloader._state.plans import settings_of
+from omniloader.sampling._loops import SamplerLoops
+from omniloader.sampling.front import BatchSamplerFront, plans_of
 from omniloader.sampling.planned import PlannedBatchSampler
 
 __all__ = ["DistributedBatchSampler"]
@@ -66,26 +66,27 @@ class DistributedBatchSampler(BatchSamplerFront):
         self._assumed_alone = num_replicas is None and not group_size()
         if self._assumed_alone:
             check_alone("DistributedBatchSampler")
-        self.batch_sampler, inner = batch_sampler, batch_sampler.runner
+        self.batch_sampler, self._followed = batch_sampler, plans_of(batch_sampler)
         self.num_replicas, self.rank = resolve_rank(num_replicas, rank)
         self.grid_size = whole_number_or_none("grid_size", grid_size) or self.num_replicas
-        width, excess = divmod(self.grid_size, self.num_replicas)
-        if excess:
-            raise ValueError(
-                f"grid_size={grid_size} must be a multiple of num_replicas={self.num_replicas}"
-            )
-        one_of("tail", tail, ("split", "drop", "uneven"))
         grid = Grid(self.grid_size, bool(balance), tail, bool(same_group))
-        planner = replace(inner.planner, grid=grid)
-        share = Share(self.num_replicas, self.rank, width, bool(concatenate))
-        _check_steps(planner, share)
-        super().__init__(Runner(inner.source, planner, share, grid_size is not None, inner))
+        plans = shared(self._followed, self.num_replicas, self.rank, grid, bool(concatenate))
+        super().__init__(replace(plans, fixed_grid=grid_size is not None))
+
+    @property
+    @override
+    def _loops(self) -> SamplerLoops:
+        loops, inner = self._own_loops, plans_of(self.batch_sampler)
+        if inner is not self._followed:  # its seed or shuffle was assigned
+            self._followed = inner
+            loops.replan(replace(inner.planner, grid=loops.plans.planner.grid))
+        return loops
 
     @override
     def __iter__(self) -> Iterator[list[int]]:
         if self._assumed_alone:
             check_alone("DistributedBatchSampler")
-        if self.batch_sampler.runner.restored:
+        if self.batch_sampler._loops.loaded:
             raise RuntimeError(
                 "state was loaded into the wrapped batch sampler, where it has no effect; call "
                 "state_dict() and load_state_dict() on the DistributedBatchSampler"
@@ -97,7 +98,7 @@ class DistributedBatchSampler(BatchSamplerFront):
         return self.batch_sampler.cut(lengths)
 
     def step_totals(self, values: ArrayLike) -> Array:
-        """Return the sum of `values` over all ranks' samples, for each step of the pass.
+        """Return the sum of `values` over all ranks' samples, for each step of the loop.
 
         Call it after `set_epoch` and before the loop. After a resume, entry 0 is the next step.
 
@@ -110,13 +111,14 @@ class DistributedBatchSampler(BatchSamplerFront):
                 f"values must hold a number for each of the {len(self.lengths)} samples, "
                 f"got shape {array.shape} of {array.dtype}"
             )
-        this = self.runner.this_pass()
-        steps = (section.plan.joined(self.grid_size) for section in this.remaining.sections())
+        start, plans = self._loops.start, plans_of(self)
+        first = plans.section(start)
+        steps = (section.plan.joined(self.grid_size) for section in first.onwards())
         totals = np.concatenate(
             [np.add.reduceat(widened(array[each.indices]), each.offsets[:-1]) for each in steps]
         )
-        served = this.place.position // this.share.per_step - this.remaining.section.step
-        return totals[len(totals) if this.place.finished else served :]
+        served = start.position // plans.share.per_step - first.step
+        return totals[len(totals) if start.finished else served :]
 
     def verify(self) -> None:
         """Check that all ranks have the same batches and position. Every rank must call it.
@@ -124,14 +126,13 @@ class DistributedBatchSampler(BatchSamplerFront):
         Raises:
             RuntimeError: The ranks differ. It is raised on every rank, and says what differs.
         """
-        this, planner = self.runner.this_pass(), self.runner.planner
-        first_step = this.place.position // this.share.per_step
+        start, plans = self._loops.start, plans_of(self)
         mine = {
-            "epoch": this.epoch,
-            "first step": "the end" if this.place.finished else first_step,
-            "lengths": planner.lengths_digest,
-            **settings_of(planner),
-            "the stream (plan checksum)": this.remaining.digest,
+            "epoch": start.epoch,
+            "first step": "the end" if start.finished else start.position // plans.share.per_step,
+            "lengths": plans.planner.lengths_digest,
+            **settings_of(plans.planner),
+            "the order (plan checksum)": plans.section(start).digest,
         }
         views = gather_from_ranks(mine, self.num_replicas)
         for name in views[0]:
@@ -153,26 +154,5 @@ def _check_shardable(batch_sampler: PlannedBatchSampler) -> None:
             "batch_sampler must be one of omniloader's, such as LengthBucketBatchSampler, "
             f"got {batch_sampler!r}"
         )
-    if batch_sampler.runner.sharded:
+    if plans_of(batch_sampler).is_shared:
         raise ValueError("batch_sampler is sharded already; wrap it only once")
-    if (shards := batch_sampler.runner.source.shard_count(whole=True)) > 1:
-        raise ValueError(
-            f"the index stream is already sharded among {shards} ranks, so it would be sharded "
-            "twice; give the batch sampler all indices, such as ShuffledSampler(len(dataset))"
-        )
-
-
-def _check_steps(planner: Planner, share: Share) -> None:
-    grid, rules = planner.grid, planner.rules
-    if grid.same_group and not rules.group_by:
-        raise ValueError("same_group=True has no effect unless the batch sampler has group_by")
-    if grid.same_group and grid.tail == "uneven":
-        raise ValueError("same_group=True needs whole steps; use tail='split' or 'drop'")
-    if share.concatenate and planner.limits.bound_lengths:
-        raise ValueError(
-            "concatenate=True would join batches past their budget; "
-            "leave it off, and accumulate gradients over a step's batches"
-        )
-    if share.concatenate and (rules.apart or (rules.group_by and not grid.same_group)):
-        rule = "apart" if rules.apart else "group_by (unless same_group=True)"
-        raise ValueError(f"concatenate=True would join batches against {rule}; leave it off")

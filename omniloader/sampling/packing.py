@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from omniloader._core.costs import Cost
 from omniloader._core.policies import Packs
 from omniloader._core.regimes import NativeLength, Regime
-from omniloader._run.indices import SizedSampler
+from omniloader._indexed.order import SizedSampler
 from omniloader.sampling.planned import ApartKeys, PlannedBatchSampler
 
 __all__ = ["PackingBatchSampler"]

@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from omniloader._checks import one_of, whole_number, whole_number_or_none
 from omniloader._core.plan import field_sum
-from omniloader._core.policies import Buckets, Policy
+from omniloader._core.policies import Buckets
 from omniloader._run.feed import Feed, Job
 from omniloader._run.ranks import World
-from omniloader._samples import Key
+from omniloader._run.settings import Settings
 from omniloader.streaming._backlog import COUNTS, Backlog
 from omniloader.streaming._dealing import Part
 from omniloader.streaming._hugging_face import is_stream
@@ -27,24 +26,9 @@ from omniloader.streaming.mix import Mix
 from omniloader.streaming.sources import as_shards, former_shards
 
 
-def stream_feed(
-    source: Any,
-    policy: Policy,
-    length: Key | None,
-    *,
-    window: int,
-    shuffle: bool,
-    seed: int,
-    grid_size: int | None,
-    group_by: Key | None,
-    same_group: bool,
-    tail: str,
-    presharded: bool,
-    num_readers: int,
-    context: Any,
-    timeout: float,
-) -> Callable[[World], Feed]:
-    """Check a loader's arguments, and return the function that gives a rank its feed."""
+def stream_feed(settings: Settings) -> Callable[[World], Feed]:
+    """Check a loader's settings, and return the function that gives a rank its feed."""
+    source, presharded, num_readers = settings.data, settings.presharded, settings.num_readers
     mix = source if isinstance(source, Mix) else None
     sources = mix.sources if mix else {0: source}
     setup = Setup(
@@ -52,18 +36,18 @@ def stream_feed(
         tuple(as_shards(each, presharded) for each in sources.values()),
         tuple(None if presharded else former_shards(each) for each in sources.values()),
         mix,
-        policy,
-        length,
-        group_by,
-        bool(same_group),
-        whole_number("window", window),
-        bool(shuffle),
-        whole_number("seed", seed, 0),
-        one_of("tail", tail, ("split", "drop", "uneven")),
-        bool(presharded),
+        settings.policy,
+        settings.length,
+        settings.group_by,
+        settings.same_group,
+        settings.window or 10_000,
+        settings.shuffle,
+        settings.seed,
+        settings.tail,
+        presharded,
     )
     _check(setup)
-    if whole_number("num_readers", num_readers, 0) > sum(setup.widths):
+    if num_readers > sum(setup.widths):
         warnings.warn(
             f"num_readers={num_readers}, but only {sum(setup.widths)} can start, one for each open "
             "shard; use Shards with more shards and a larger interleave",
@@ -71,8 +55,9 @@ def stream_feed(
         )
     # A Hugging Face stream would shuffle its shards anew, and the loader has dealt them already.
     told = [each for each in sources.values() if hasattr(each, "set_epoch") and not is_stream(each)]
-    grid_size = whole_number_or_none("grid_size", grid_size)
-    return partial(StreamFeed, setup, told, grid_size, num_readers, context, timeout)
+    return partial(
+        StreamFeed, setup, told, settings.grid_size, num_readers, settings.context, settings.timeout
+    )
 
 
 @dataclass(frozen=True)
@@ -113,6 +98,15 @@ class StreamFeed:
     @property
     def seed(self) -> int:
         return self.setup.seed
+
+    size = None
+
+    @property
+    def per_step(self) -> int:
+        return len(self.lanes.own)
+
+    def confirm(self, place: StreamPlace) -> None:
+        """Do nothing: the ranks compare their runs before the first round."""
 
     @property
     def endless(self) -> bool:

@@ -68,9 +68,6 @@ class StreamQueue:
                 self._end = self._start
         return self._next()
 
-    def confirm(self) -> None:
-        """Do nothing: the ranks have compared their runs before the first round."""
-
     def end(self) -> StreamPlace:
         end, setup, lanes, left_out = self._end, self._setup, self._lanes, self._left_out
         assert end is not None

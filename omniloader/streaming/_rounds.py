@@ -10,8 +10,8 @@ from zlib import crc32
 import numpy as np
 
 from omniloader._checks import Array
+from omniloader._core.grid import steps_by_cost
 from omniloader._core.plan import Plan
-from omniloader._core.steps import steps_by_cost
 from omniloader._run.feed import Job
 from omniloader._run.peers import Alone, Channel
 from omniloader.streaming._backlog import (

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from omniloader._run.ranks import World
-from omniloader._run.state import Format
+from omniloader._state.format import Format
 from omniloader.streaming import _format1
 from omniloader.streaming._backlog import Backlog, pack
 from omniloader.streaming._changes import carry_over

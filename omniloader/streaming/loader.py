@@ -1,24 +1,24 @@
 """The loader for streams."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
-from typing_extensions import override
+from typing_extensions import Self, override
 
 from omniloader._core.policies import Policy
-from omniloader._run.loop import FeedLoader
-from omniloader._run.workers import Workers
+from omniloader._run.loader import BaseLoader, Built
+from omniloader._run.settings import Settings
 from omniloader._samples import Key
 from omniloader.streaming._feed import stream_feed
 
 __all__ = ["StreamLoader"]
 
 _COUNTS = ("samples", "tokens", "skipped")
-_NOT_ARGUMENTS = ("self", "dataloader_kwargs", "__class__")
 
 
-class StreamLoader(FeedLoader):
+class StreamLoader(BaseLoader):
     """Batch a stream of unknown lengths on any number of ranks, and resume it exactly.
 
     The loader reads `window` samples, shuffles them, lets the policy cut them, and serves the
@@ -87,25 +87,45 @@ class StreamLoader(FeedLoader):
         grid_size: int | None = None,
         **dataloader_kwargs: Any,
     ) -> None:
-        given = {name: value for name, value in locals().items() if name not in _NOT_ARGUMENTS}
-        workers = Workers(load, collate_fn, num_workers, **dataloader_kwargs)
-        feed_of = stream_feed(
+        settings = Settings(
             source,
             policy,
             length,
-            window=window,
             shuffle=shuffle,
             seed=seed,
-            grid_size=grid_size,
-            group_by=group_by,
-            same_group=same_group,
+            window=window,
+            load=load,
+            collate_fn=collate_fn,
+            num_workers=num_workers,
+            num_readers=num_readers,
+            num_replicas=num_replicas,
+            rank=rank,
+            group=group,
             tail=tail,
             presharded=presharded,
-            num_readers=num_readers,
-            context=workers.context,
-            timeout=workers.timeout,
+            group_by=group_by,
+            same_group=same_group,
+            grid_size=grid_size,
+            options=dataloader_kwargs,
         )
-        super().__init__(feed_of, workers, given | dataloader_kwargs)
+        super().__init__(settings)
+
+    @override
+    def _build(self, settings: Settings) -> Built:
+        return stream_feed(settings), settings.collate_fn
+
+    @property
+    @override
+    def arguments(self) -> dict[str, Any]:
+        given = self._settings.arguments | {"source": self._settings.data}
+        names = [*inspect.signature(StreamLoader).parameters, *self._settings.options]
+        return {name: given[name] for name in names if name in given}
+
+    @override
+    def replace(self, **changes: Any) -> Self:
+        if "source" in changes:
+            changes["data"] = changes.pop("source")
+        return super().replace(**changes)
 
     @property
     @override

@@ -11,6 +11,7 @@ import torch
 
 import omniloader as ol
 from omniloader import Budget, Loader, Packs
+from omniloader._run.loader import cursor_of, server_of
 from tests.helpers import flat
 from tests.loading.common import POLICIES, augmented, ids, rows, shards
 
@@ -22,13 +23,28 @@ def loader_of(data, policy=POLICIES["budget"], **options):
 
 
 @both_kinds
-def test_a_look_moves_nothing_and_the_third_in_a_row_warns(data):
+@pytest.mark.parametrize("looks", [4, 7, 40])
+def test_looks_in_a_row_go_on_but_a_loop_still_serves_the_whole_epoch(data, looks):
     expected, loader = list(loader_of(data)), loader_of(data)
     fresh = loader.state_dict()
-    assert next(iter(loader)) == next(iter(loader)) == expected[0]
+    shown = [next(iter(loader)) for _ in range(looks)]
+    assert shown == (expected[:1] * 2 + expected * 9)[:looks]
     assert (loader.state_dict(), loader.counts[0]["samples"]) == (fresh, 0)
-    with pytest.warns(UserWarning, match="3 times in a row"):
-        next(iter(loader))
+    served = []
+    for batch in loader:
+        served.append(batch)
+        resumed = loader_of(data)
+        resumed.load_state_dict(loader.state_dict())
+        assert resumed.epoch or set(flat([*served, *resumed])) == set(range(60))
+    assert (sorted(served), loader.epoch, loader.counts[0]["samples"]) == (sorted(expected), 1, 60)
+
+
+@both_kinds
+def test_a_look_moves_nothing(data):
+    expected, loader = list(loader_of(data)), loader_of(data)
+    fresh = loader.state_dict()
+    assert next(iter(loader)) == expected[0]
+    assert (loader.state_dict(), loader.counts[0]["samples"]) == (fresh, 0)
     kept = iter(loader)
     next(kept)
     assert list(loader) == expected
@@ -177,12 +193,14 @@ def test_a_state_loads_on_any_ranks_and_settings_with_each_token_once(names):
             loader = Loader(data, **options, collate_fn=flat, num_replicas=size, rank=rank)
             if state:
                 loader.load_state_dict(state)
-            served = loader.serve(lambda loop, loaded, _: loaded, whole_steps=False)
-            if loader.feed.draws_steps:  # as `steps` does, which needs a process group
-                served = loader.serve(lambda loop, loaded, done: loaded, whole_steps=True)
-            for loaded in islice(served, stop):
-                tokens += flat(each.batch or [] for each in loaded)
-        state = loader.state_dict(stop)
+            # `steps` would need a process group.
+            server, cursor = server_of(loader), cursor_of(loader)
+            served = server.loaded(cursor.begin(), whole_steps=server.settings.has_step_size)
+            for loaded, place, _ in islice(served, stop):
+                tokens += flat(each.batch or [] for each in loaded if not each.is_repeat)
+                cursor.commit(place)
+            cursor.end()
+        state = loader.state_dict()
     assert sorted(tokens) == flat(data)
     assert loader.epoch == 1
 
@@ -240,12 +258,14 @@ def test_a_collator_that_draws_at_random_is_seeded_too(data):
 
 
 @both_kinds
-def test_one_batch_that_was_trained_on_is_more_than_a_look(data):
-    loader, optimizer = loader_of(data), torch.optim.SGD([torch.zeros(1)])
+def test_a_warm_up_after_a_resume_leaves_the_rest_of_the_epoch(data):
+    expected, loader = list(loader_of(data)), loader_of(data)
+    loader.skip(3)
+    loader.load_state_dict(loader.state_dict())
     for _ in loader:
-        optimizer.step()
+        torch.optim.SGD([torch.zeros(1)]).step()
         break
-    assert (loader.state_dict()["step"], loader.epoch) == (1, 1)
+    assert list(loader) == expected[3:]
 
 
 def test_replace_keeps_a_skip_and_measures_new_data():
@@ -257,10 +277,13 @@ def test_replace_keeps_a_skip_and_measures_new_data():
     assert sorted(flat(other)) == [0, 1, 2]
 
 
-def test_a_last_sample_after_steps_is_left_out_with_a_warning_and_the_epoch_ends():
+def test_a_last_sample_that_is_too_few_for_the_ranks_is_repeated_and_counted():
     steps = loader_of(rows(9), step_size=4)
     steps.skip(2)
-    batches = loader_of(rows(9), num_replicas=2, rank=0)
-    batches.load_state_dict(steps.state_dict())
-    with pytest.warns(UserWarning, match="1 samples are left out"):
-        assert (list(batches), batches.epoch) == ([], 1)
+    for rank in range(2):
+        batches = loader_of(rows(9), num_replicas=2, rank=rank)
+        batches.load_state_dict(steps.state_dict())
+        before = batches.counts[0]["samples"]
+        assert (len(batches), list(batches), batches.epoch) == (3, [[8]], 1)
+        counts = batches.counts[0]
+        assert (counts["repeated"], counts["samples"] - before) == (rank, 1 - rank)

@@ -275,7 +275,8 @@ def test_a_step_is_a_mean_over_targets_and_one_without_any_is_passed_over():
     labels = [[4], [-100] * 3, [0, 0, 0], [-100], [-100], [-100]]
     data = [{"input_ids": [1] * len(each), "labels": each} for each in labels]
     loader = Loader(data, Budget(3), step_size=3, shuffle=False, pad_id=0)
-    (step,) = loader.steps("labels")
+    with pytest.warns(UserWarning, match="a step has no target"):
+        (step,) = loader.steps("labels")
     assert sum(batch["labels"].float().mean() * weight for batch, weight in step) == 1
     assert (step.targets, loader.counts[0]["empty_steps"], loader.epoch) == (4, 1, 1)
 

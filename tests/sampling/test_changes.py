@@ -132,12 +132,14 @@ def test_a_ramp_keeps_batches_full_and_restores_order():
     assert large.restore_order(rest) == [None if i in first else i for i in range(SIZE)]
 
 
-def test_too_few_samples_for_a_step_are_left_out_with_a_warning():
+def test_too_few_samples_for_a_step_are_repeated_with_a_warning():
+    (last,) = list(world(0, policy=ol.Buckets(3))[0])[99:]
     state = state_after(world(0, policy=ol.Buckets(3))[0], 99)
-    sampler = restored(world(4, policy=ol.Buckets(3))[0], state)
-    with pytest.warns(UserWarning, match="3 samples are left out"):
-        assert list(sampler) == []
-    assert sampler.state_dict()["finished"]
+    for sampler in world(4, policy=ol.Buckets(3)):
+        restored(sampler, state)
+        with pytest.warns(UserWarning, match="3 batches of epoch 0 are served twice"):
+            assert (len(sampler), list(sampler)) == (100, [last])
+        assert sampler.state_dict()["finished"]
 
 
 @pytest.mark.parametrize(

@@ -258,7 +258,10 @@ def on_a_real_rank(built_too_early):
     for sampler, message in [
         (DistributedBatchSampler(bucketed(seed=rank)), r"seed: by rank, \[0, 1\]"),
         (DistributedBatchSampler(SAMPLERS["bucket"](range(60), LENGTHS + rank)), "lengths"),
-        (DistributedBatchSampler(SAMPLERS["bucket"](ShuffledSampler(60, rank), LENGTHS)), "stream"),
+        (
+            DistributedBatchSampler(SAMPLERS["bucket"](ShuffledSampler(60, rank), LENGTHS)),
+            "the order",
+        ),
         (DistributedBatchSampler(bucketed(), 2, 0), "a rank is missing"),
     ]:
         with pytest.raises(RuntimeError, match=message):

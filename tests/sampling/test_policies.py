@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DistributedSampler
 
 import omniloader as ol
+from omniloader.sampling.front import plans_of
 from tests.helpers import (
     SAMPLERS,
     at_epoch,
@@ -276,7 +277,7 @@ def test_a_shallow_copy_has_settings_and_a_place_of_its_own():
     sampler = ol.DistributedBatchSampler(inner, 2, 0)
     twin = copy.copy(sampler)
     twin.seed = 1
-    assert (list(twin), sampler.epoch, sampler.runner.planner.seed) == ([[0, 1], [4, 5]], 0, 0)
+    assert (list(twin), sampler.epoch, plans_of(sampler).planner.seed) == ([[0, 1], [4, 5]], 0, 0)
 
 
 def test_a_regime_that_crops_does_not_overfill_a_pack():

@@ -5,7 +5,6 @@ commit. Never record it again from later code: add a migration instead.
 """
 
 import json
-from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from zlib import crc32
@@ -14,6 +13,7 @@ import numpy as np
 import pytest
 
 import omniloader as ol
+from tests.helpers import spread_copies_in
 
 RECORD = Path(__file__).parent.parent / "fixtures/state_format_2.json"
 LENGTHS = np.random.RandomState(0).randint(1, 21, 300)
@@ -78,7 +78,7 @@ def test_states_open_and_orders_hold(name):
 
 def test_an_epoch_that_began_without_spreading_copies_ends_so():
     saved, loading = json.loads(RECORD.read_text())["copies"], CASES["copies"]()
-    loading.runner.planner = replace(loading.runner.planner, spread_copies=True)
+    spread_copies_in(loading)
     loading.load_state_dict(saved["middle"])
     assert digest(list(loading)) == saved["rest"]
     assert all(len(set(batch)) == len(batch) for batch in loading)

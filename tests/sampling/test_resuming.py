@@ -20,7 +20,7 @@ from omniloader import (
     TieredLength,
     TokenBudgetBatchSampler,
 )
-from tests.helpers import ROOT, SAMPLERS, at_epoch, flat, some_lengths
+from tests.helpers import ROOT, SAMPLERS, at_epoch, flat, seek_planner_1, some_lengths
 
 LENGTHS = some_lengths(20)
 EPOCHS = 3
@@ -194,7 +194,7 @@ def test_no_skipped_sample_is_read():
 def test_consumed_cannot_exceed_what_was_served():
     sampler = restored(five_batches(), state_after(five_batches(), 3))
     next(iter(sampler))
-    with pytest.raises(ValueError, match="count from 0 in every pass"):
+    with pytest.raises(ValueError, match="count from 0 in every loop"):
         sampler.state_dict(consumed=4)
 
 
@@ -267,8 +267,8 @@ def check_refused(build, state, message):
         (lambda: five_batches(ShuffledSampler(20), LENGTHS[::-1]), "lengths was"),
         (lambda: five_batches(ShuffledSampler(20), batch_size=5), "batch_size was 4 and is now 5"),
         (lambda: five_batches(ShuffledSampler(20), seed=3), "seed was 0 and is now 3"),
-        (lambda: five_batches(ShuffledSampler(20, seed=1)), "the stream"),
-        (lambda: five_batches(DistributedSampler(range(20), 1, 0)), "the stream"),
+        (lambda: five_batches(ShuffledSampler(20, seed=1)), "the index sampler"),
+        (lambda: five_batches(DistributedSampler(range(20), 1, 0)), "the index sampler"),
         (
             lambda: PackingBatchSampler(ShuffledSampler(20), LENGTHS, 40),
             "policy was 'Buckets' and is now 'Packs'",
@@ -283,7 +283,9 @@ def test_a_generator_that_the_saved_run_lacked_is_refused():
     def build(generator):
         return DistributedBatchSampler(five_batches(RandomSampler(range(20), generator=generator)))
 
-    check_refused(lambda: build(torch.Generator()), state_after(build(None), 2), "the stream")
+    check_refused(
+        lambda: build(torch.Generator()), state_after(build(None), 2), "the index sampler"
+    )
 
 
 def test_another_regime_is_refused():
@@ -345,5 +347,5 @@ def test_format_1_opens_and_its_orders_hold(name):
     assert list(restored(PINNED[name](), saved["mid_epoch"])) == saved["rest"]
     following = restored(PINNED[name](), saved["finished"])
     if name == "distributed":  # planner 2 shuffles a step's batches among the ranks
-        following.runner.seek(following.epoch, 0, version=1)
+        seek_planner_1(following, following.epoch)
     assert list(following) == saved["next_epoch"]

@@ -2,7 +2,6 @@
 
 import warnings
 from collections import Counter
-from dataclasses import replace
 from itertools import groupby, islice, pairwise
 
 import numpy as np
@@ -12,7 +11,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import omniloader as ol
-from tests.helpers import flat, padded_size, partitions, some_lengths
+from tests.helpers import flat, padded_size, partitions, some_lengths, spread_copies_in
 
 
 class Fours(ol.Policy):
@@ -157,7 +156,7 @@ def test_chosen_comes_before_rejected_as_in_the_dataset():
 
 
 def spreading(sampler):
-    sampler.runner.planner = replace(sampler.runner.planner, spread_copies=True)
+    spread_copies_in(sampler)
     return sampler
 
 
@@ -330,7 +329,7 @@ def test_bad_keys_are_named(rules, error, message):
 @pytest.mark.parametrize(
     ("rules", "options", "message"),
     [
-        ({}, {"same_group": True}, "unless the batch sampler has group_by"),
+        ({}, {"same_group": True}, "without group_by"),
         ({"group_by": list("aab")}, {"same_group": True, "tail": "uneven"}, "whole steps"),
         ({"group_by": list("aab")}, {"same_group": True}, "key 'b' has only 1 samples"),
         ({"group_by": list("aab")}, {"concatenate": True}, "against group_by"),

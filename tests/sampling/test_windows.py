@@ -214,7 +214,7 @@ def test_a_state_is_refused_if_the_stream_has_another_size(before, now, taken, r
         inner = ol.LengthBucketBatchSampler(range(size), LENGTHS, 12 // ranks, window=40)
         return ol.DistributedBatchSampler(inner, ranks, 0)
 
-    with pytest.raises(ValueError, match="the stream yields other indices"):
+    with pytest.raises(ValueError, match="the index sampler yields other indices"):
         build(now).load_state_dict(state_after(build(before), taken))
 
 

@@ -9,44 +9,54 @@ from typing_extensions import override
 from omniloader._checks import Array, as_indices
 from omniloader._core.costs import Pricing
 from omniloader._core.epochs import Order
+from omniloader._core.pieces import split_lengths
 from omniloader._core.plan import Plan, checksum, field_sum, offsets_of, ranges, widened
 from omniloader._core.planner import Planner
 from omniloader._core.rules import Rules
 from omniloader._core.seeding import epoch_seed, permutation
+from omniloader._indexed.order import IndexSource
+from omniloader._indexed.plans import Plans
 from omniloader._pieces import cut_piece
 from omniloader._run.feed import Job
-from omniloader._run.indices import IndexSource
 from omniloader._samples import read_samples
+from omniloader._state.indexed import State
 
 COUNTS = ("samples", "tokens", "skipped", "padding")
 _READ_WHOLE = 1 << 22
-_told: dict[int, int] = {}  # each dataset's latest epoch, since two loaders may share one
 
 
 class DatasetReader:
-    """The `Fetch` of indexed data. It takes indices, or pieces as (index, whole, start, stop)."""
+    """The `Fetch` of indexed data. It takes indices, or pieces as (index, whole, start, stop).
 
-    def __init__(self, dataset: Any) -> None:
-        self.dataset = dataset
+    The samples at the `withheld` indices are read as `None`.
+    """
+
+    def __init__(self, dataset: Any, withheld: frozenset[int] = frozenset()) -> None:
+        self.dataset, self._withheld = dataset, withheld
         # A subclass may augment, so it does not inherit the mark.
         self.is_pure = type(dataset) in (list, tuple) or "_is_pure" in vars(type(dataset))
         self._epoch: int | None = None
 
     def __call__(self, samples: list[Any], epoch: int | None) -> list[Any]:
-        if epoch is not None and hasattr(self.dataset, "set_epoch"):
-            self._tell(epoch)
-        if not (samples and isinstance(samples[0], tuple)):
-            return list(read_samples(self.dataset, samples)) if samples else []
-        wholes = read_samples(self.dataset, [piece[0] for piece in samples])
-        return [_piece(whole, *piece) for whole, piece in zip(wholes, samples, strict=True)]
+        # Another loader may share the dataset, and have set its own epoch in the meantime.
+        if epoch is not None and not self._epoch == getattr(self.dataset, "epoch", epoch) == epoch:
+            self.set_epoch(epoch)
+        are_pieces = isinstance(samples[0], tuple)
+        indices = [piece[0] for piece in samples] if are_pieces else samples
+        found = read_samples(self.dataset, indices)
+        if self._withheld:
+            found = (
+                None if i in self._withheld else s for i, s in zip(indices, found, strict=True)
+            )
+        return list(map(_piece, found, samples) if are_pieces else found)
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+        if hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(epoch)
 
     def where(self, index: int) -> str:
         return f"index {index}"
-
-    def _tell(self, epoch: int) -> None:
-        if not self._epoch == _told.get(id(self.dataset)) == epoch:
-            self.dataset.set_epoch(epoch)
-            self._epoch = _told[id(self.dataset)] = epoch
 
 
 class Cut(NamedTuple):
@@ -66,20 +76,25 @@ class Spans(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Items:
-    """What is planned: how to read the items, their order in each epoch, and their planner.
+    """What is planned: how to read the items, and their plans.
 
     Attributes:
         digest: What a state knows the data by, if other data is to be refused.
         is_shuffled: Whether the order is a plain shuffle, so that pieces are shuffled one by one.
+        earlier: If these are what is left of an epoch, the states that have left them.
     """
 
     reader: DatasetReader
-    source: IndexSource
-    planner: Planner
+    plans: Plans
     digest: str | None = None
     is_shuffled: bool = False
     spans: Spans | None = None
     cut: Cut | None = None
+    earlier: tuple[State, ...] = ()
+
+    @property
+    def planner(self) -> Planner:
+        return self.plans.planner
 
     def fingerprint(self) -> dict[str, str]:
         """Return checksums of what a planner's settings only say is there."""
@@ -101,15 +116,11 @@ class Items:
         """Return these items under `cut`."""
         if cut is None:
             return self
-        lengths = self.planner.lengths.astype(np.int64)
-        counts = (-(-lengths // cut.longest)).clip(1, 1 if cut.truncate else None)
-        parents = np.repeat(np.arange(len(lengths)), counts)
-        before = ranges(np.zeros_like(counts), counts) * cut.longest
-        taken = self._taken(parents, before, np.minimum(lengths[parents] - before, cut.longest))
-        source = (
-            self.source if cut.truncate else _PieceSource(self.source, counts, self.is_shuffled)
-        )
-        return replace(taken, source=source, cut=cut)
+        lengths, source = self.planner.lengths.astype(np.int64), self.plans.source
+        pieces = split_lengths(lengths, cut.longest, truncate=cut.truncate)
+        if not cut.truncate:
+            source = _PieceSource(source, np.bincount(pieces[0]), self.is_shuffled)
+        return replace(self._taken(source, *pieces), cut=cut)
 
     def only(self, items: Array, shuffle: bool) -> "Items":
         """Return some of the items, with what truncation took from them."""
@@ -117,19 +128,19 @@ class Items:
         if spans and self.cut and self.cut.truncate:
             lengths = (spans.wholes - spans.starts)[items]
         source = _PieceSource(IndexSource(range(len(items))), np.ones(len(items), int), shuffle)
-        return replace(self._taken(items, 0, lengths), source=source, cut=None)
+        return replace(self._taken(source, items, 0, lengths), cut=None)
 
-    def job(self, number: int, items: list[int]) -> Job:
-        lengths = self.planner.lengths[at := np.array(items, np.int64)]
-        tokens = float(lengths.sum())
-        if self.spans is None:
-            return Job(number, items, items, tokens)
-        owners, wholes = self.spans.owners[at].tolist(), self.spans.wholes[at].tolist()
-        if wholes == lengths.tolist():  # nothing in this batch is cut
-            return Job(number, owners, owners, tokens)
-        starts = self.spans.starts[at]
-        pieces = zip(owners, wholes, starts.tolist(), (starts + lengths).tolist(), strict=True)
-        return Job(number, owners, list(pieces), tokens)
+    def job(self, number: int, items: list[int], is_repeat: bool = False) -> Job:
+        at, together = np.array(items, np.int64), self.planner.rules.together
+        lengths = self.planner.lengths[at]
+        indices = items if self.spans is None else self.spans.owners[at].tolist()
+        samples: list[Any] = indices
+        if self.spans and (wholes := self.spans.wholes[at].tolist()) != lengths.tolist():
+            starts = self.spans.starts[at]
+            stops = (starts + lengths).tolist()
+            samples = list(zip(indices, wholes, starts.tolist(), stops, strict=True))
+        groups = together.at(at).tolist() if together else None
+        return Job(number, indices, samples, float(lengths.sum()), groups, is_repeat)
 
     def counts(self, plan: Plan) -> Array:
         """Return a row of `COUNTS` for each stored batch. A sample counts with its first piece."""
@@ -152,7 +163,9 @@ class Items:
         tokens = widened(self.planner.lengths[items.astype(np.int64)]).sum()
         return (np.array(COUNTS) == "skipped") * tokens
 
-    def _taken(self, items: Array, offsets: Array | int, lengths: Array) -> "Items":
+    def _taken(
+        self, source: IndexSource, items: Array, offsets: Array | int, lengths: Array
+    ) -> "Items":
         """Return `lengths` tokens of each of `items`, from `offsets` on, under the items' rules."""
         planner = self.planner
         if self.spans:
@@ -166,7 +179,8 @@ class Items:
             for name, keys in vars(planner.rules).items()
         }
         planner = replace(planner, lengths=lengths, rules=Rules(**rules))
-        return replace(self, planner=planner, spans=Spans(owners, wholes, starts + offsets))
+        plans = replace(self.plans, source=source, planner=planner)
+        return replace(self, plans=plans, spans=Spans(owners, wholes, starts + offsets))
 
 
 def probes(size: int) -> Array:
@@ -193,7 +207,8 @@ class _PieceSource(IndexSource):
         return ranges(firsts[items], firsts[items + 1] - firsts[items])
 
 
-def _piece(sample: Any, index: int, whole: Any, start: Any, stop: Any) -> Any:
+def _piece(sample: Any, piece: tuple[Any, ...]) -> Any:
+    index, whole, start, stop = piece
     if sample is None or (start, stop) == (0, whole):
         return sample
     try:

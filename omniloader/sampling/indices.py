@@ -1,4 +1,4 @@
-"""Index streams: which samples an epoch holds."""
+"""Index samplers: which samples an epoch holds."""
 
 import copy
 from typing import Any
@@ -6,51 +6,13 @@ from typing import Any
 import numpy as np
 from typing_extensions import override
 
-from omniloader._checks import Array, whole_number
-from omniloader._core.epochs import Order
-from omniloader._core.lazy import LazyOrder
-from omniloader._core.seeding import epoch_seed, permutation
-from omniloader._run import guards
-from omniloader._run.indices import ArraySampler, SizedSampler
+from omniloader._checks import Array
+from omniloader._indexed.order import ArraySampler, ShuffledSampler, SizedSampler
 from omniloader._run.ranks import group_size, resolve_rank
+from omniloader.sampling import _guards
 from omniloader.sampling.mixing import MixingStrategy
 
 __all__ = ["OmniSampler", "ShuffledSampler", "SizedSampler"]
-
-
-class ShuffledSampler(ArraySampler):
-    """Yield `range(size)` in a new random order for each epoch. Every rank gets all indices.
-
-    Args:
-        size: The number of samples.
-        seed: The seed of the order. The epoch is mixed into it.
-        lazy: Compute the order piece by piece, instead of holding it in memory. The order differs
-            from that of `lazy=False`. Use it with a batch sampler's `window` for a huge dataset.
-
-    Examples:
-        >>> sampler = ShuffledSampler(5)
-        >>> sampler.set_epoch(3)
-        >>> sorted(sampler)
-        [0, 1, 2, 3, 4]
-    """
-
-    def __init__(self, size: int, seed: int = 0, *, lazy: bool = False) -> None:
-        super().__init__(0)
-        self.size = whole_number("size", size, 0)
-        self.seed = whole_number("seed", seed, 0)
-        self.lazy = bool(lazy)
-
-    def __len__(self) -> int:
-        return self.size
-
-    @override
-    def order_at(self, epoch: int) -> Order:
-        seed = epoch_seed(self.seed, epoch, "shuffle")
-        return LazyOrder(self.size, seed) if self.lazy else permutation(self.size, seed)
-
-    @override
-    def inputs_at(self, epoch: int) -> list[Any]:
-        return [self.size, self.seed, self.lazy]
 
 
 class OmniSampler(ArraySampler):
@@ -93,12 +55,12 @@ class OmniSampler(ArraySampler):
     @override
     def set_epoch(self, epoch: int) -> None:
         # Under dispatch_batches=True, this is the only call that every process makes.
-        guards.check_dispatch(self.num_replicas)
+        _guards.check_dispatch(self.num_replicas)
         super().set_epoch(epoch)
 
     @override
     def check_ranks(self) -> None:
-        guards.check_omni_sampler(self.num_replicas, self._assumed_alone)
+        _guards.check_omni_sampler(self.num_replicas, self._assumed_alone)
 
     def __len__(self) -> int:
         total = sum(self.strategy.counts_at(self.epoch))

@@ -1,4 +1,4 @@
-"""What every batch sampler offers. Each method hands its work to the sampler's runner."""
+"""What every batch sampler offers."""
 
 import heapq
 import reprlib
@@ -14,11 +14,13 @@ from torch.utils.data import Sampler
 from typing_extensions import override
 
 from omniloader._checks import Array, whole_number
-from omniloader._run import guards
-from omniloader._run.indices import SamplerView
+from omniloader._core.plan import Plan
+from omniloader._indexed.order import SamplerView
+from omniloader._indexed.plans import Plans
+from omniloader._run.cursor import Cursor
 from omniloader._run.ranks import gather_from_ranks
-from omniloader._run.runner import Runner
 from omniloader._samples import own_copy
+from omniloader.sampling._loops import SamplerLoops
 
 _FIXED = ("sampler", "lengths", "batch_size", "num_replicas", "rank", "grid_size", "batch_sampler")
 
@@ -27,29 +29,29 @@ class BatchSamplerFront(Sampler[list[int]]):
     """The methods and attributes of every batch sampler.
 
     Attributes:
-        sampler: A view of the index stream. Its `set_epoch` also sets this batch sampler's epoch.
+        sampler: A view of the index sampler. Its `set_epoch` also sets this batch sampler's epoch.
         lengths: The lengths, as an array.
         batch_size: The size of every batch but the last, or `None` where sizes vary.
     """
 
     batch_size: int | None = None
 
-    def __init__(self, runner: Runner) -> None:
-        planner = runner.planner
-        self.sampler = SamplerView(runner.source)
+    def __init__(self, plans: Plans) -> None:
+        planner = plans.planner
+        self.sampler = SamplerView(plans.source)
         self.lengths, self.shuffle, self.seed = planner.lengths, planner.shuffle, planner.seed
-        if planner.batch_size and not runner.sharded:
+        if planner.batch_size and not plans.is_shared:
             self.batch_size = planner.batch_size
-        self.runner = runner
+        self._own_loops = SamplerLoops(plans)
 
     @override
     def __setattr__(self, name: str, value: Any) -> None:
-        runner = vars(self).get("runner")
-        if runner and name in ("seed", "shuffle"):
+        is_built = "_own_loops" in vars(self)
+        if is_built and name in ("seed", "shuffle"):
             checked: Any = whole_number(name, value, 0) if name == "seed" else bool(value)
-            runner.planner = replace(runner.planner, **{name: checked})
-        elif runner and name in _FIXED and hasattr(self, name):
-            is_its_own = name == "batch_size" and runner.planner.cut  # a subclass's cut() reads it
+            self._loops.replan(replace(self._loops.plans.planner, **{name: checked}))
+        elif is_built and name in _FIXED and hasattr(self, name):
+            is_its_own = name == "batch_size" and plans_of(self).planner.cut  # its cut() reads it
             if not (is_its_own or _is_same(value, getattr(self, name))):
                 message = f"assigning {name} has no effect; build a new sampler with that {name}"
                 warnings.warn(message, stacklevel=2)
@@ -57,31 +59,38 @@ class BatchSamplerFront(Sampler[list[int]]):
         super().__setattr__(name, value)
 
     def __copy__(self) -> "BatchSamplerFront":
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self), runner=copy(self.runner))
-        return twin
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), _own_loops=copy(self._own_loops))
+        return other
 
     @cached_property
     def drop_last(self) -> bool:
-        guards.check_drop_last(self.batch_size)
-        return self.runner.planner.drops_last
+        # Given one, Accelerate would drop whole batches too, and Lightning would rebuild us.
+        raise AttributeError(
+            "a batch sampler has no drop_last; for sentence-transformers over several datasets, "
+            "train with class Mine(BatchSamplerTrainer, SentenceTransformerTrainer)"
+        )
+
+    @property
+    def _loops(self) -> SamplerLoops:
+        return self._own_loops
 
     @property
     def epoch(self) -> int:
         """The epoch that is running, or else the next one. After loading state, loop from here."""
-        return self.runner.epoch
+        return self._loops.start.epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Set the epoch of the next loop. After that, the sampler stops counting epochs itself."""
-        self.runner.source.set_epoch(epoch)
+        self._loops.source.set_epoch(epoch)
 
     def __len__(self) -> int:
         """Return the number of batches in the epoch, including any served before a resume."""
-        return self.runner.length()
+        return self._loops.length()
 
     @override
     def __iter__(self) -> Iterator[list[int]]:
-        return self.runner.iterator()
+        return self._loops.iterator()
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
         """Return the position in the run, as a small dict of plain values.
@@ -90,7 +99,7 @@ class BatchSamplerFront(Sampler[list[int]]):
             consumed: How many batches the current loop has taken. It is required while a plain
                 DataLoader's workers have fetched ahead of the loop.
         """
-        return self.runner.save(consumed)
+        return self._loops.save(consumed)
 
     def load_state_dict(self, state: Mapping[str, Any], *, replan: bool = False) -> None:
         """Make the next loop continue from the saved position. Skipped samples are not read.
@@ -105,46 +114,46 @@ class BatchSamplerFront(Sampler[list[int]]):
                 Or it was saved in the middle of an epoch with other data or settings. The sampler
                 is left unchanged.
         """
-        self.runner.load(state, replan)
+        self._loops.load(state, replan)
 
     def costliest(self, k: int = 1) -> list[list[int]]:
         """Return the coming epoch's `k` costliest batches. Try them first to find memory errors.
 
         A `DistributedBatchSampler` looks only at this rank's batches.
         """
-        count, this = whole_number("k", k), self.runner.coming_pass()
+        count, plans = whole_number("k", k), plans_of(self)
         found: list[tuple[float, list[int]]] = []
-        for section in this.remaining.sections():
-            share = this.share.of(section.plan).joined()
+        for section in plans.section(self._loops.upcoming).onwards():
+            share = plans.share.of(section.plan).joined()
             costs = section.planner.costs(share)
             worst = np.argsort(-costs, kind="stable")[:count]
             found += zip(costs[worst].tolist(), share.serving(worst).batches(), strict=True)
         return [batch for _, batch in heapq.nlargest(count, found, key=lambda each: each[0])]
 
     def restore_order(self, outputs: Iterable[Any]) -> list[Any]:
-        """Return the per-sample outputs of the last pass, ordered by dataset index.
+        """Return the per-sample outputs of the last loop, ordered by dataset index.
 
-        A sample that the pass did not serve gets `None`, so that the others keep their positions:
+        A sample that the loop did not serve gets `None`, so that the others keep their positions:
         one that was skipped, dropped, or served before a resume. With a `DistributedBatchSampler`,
         call it on every rank. Each gets the outputs of all ranks, on the CPU.
 
         Args:
-            outputs: For each batch of the pass, a list or tensor with one entry per sample. It may
+            outputs: For each batch of the loop, a list or tensor with one entry per sample. It may
                 lack the samples of length 0, which is what `sequence_lengths` gives a sample that
                 is `None`. For a batch without any output, pass `None`.
         """
-        last, outputs, share = self.runner.passes.last, list(outputs), self.runner.share
+        last, outputs, plans = self._loops.cursor.latest, list(outputs), plans_of(self)
         if any(isinstance(output, Mapping | tuple) for output in outputs):
             raise TypeError("each of outputs must be a list or tensor; restore one field at a time")
-        batches = list(last.batches()) if last else []
+        batches = [batch for batch, _ in plans.walk(last.start)] if last else []
         if len(outputs) != len(batches):
             raise ValueError(
-                f"outputs must be a list of the last pass's {len(batches)} batches, not joined, "
+                f"outputs must be a list of the last loop's {len(batches)} batches, not joined, "
                 f"each with one entry for each sample; got {len(outputs)} items"
             )
-        if last and last.served < len(batches) and last.epoch != self.runner.passes.whole_epoch:
+        if last and not (last.place.finished or last.start.epoch == self._loops.whole_epoch):
             raise ValueError(
-                f"the last pass stopped after {last.served} of its {len(batches)} batches, so "
+                f"the last loop stopped after {last.received} of its {len(batches)} batches, so "
                 "these outputs are from another; call restore_order before you take more batches"
             )
         done = [
@@ -152,14 +161,37 @@ class BatchSamplerFront(Sampler[list[int]]):
             for batch, output in zip(batches, outputs, strict=True)
             if output is not None
         ]
-        if share.num_replicas > 1:
+        if (share := plans.share).num_replicas > 1:
             # A view would be sent with all of its base. Model-parallel processes share a rank.
             mine = share.rank, [(batch, own_copy(output)) for batch, output in done]
             shares = dict(gather_from_ranks(mine, share.num_replicas))
             done = [pair for theirs in shares.values() for pair in theirs]
         indices = [index for batch, _ in done for index in batch]
         entries = [entry for _, output in done for entry in output]
-        return _in_order(entries, indices, last.remaining.epoch.order[:] if last else [])
+        return _in_order(entries, indices, plans.section(last.start).epoch.order[:] if last else [])
+
+
+def plans_of(sampler: BatchSamplerFront) -> Plans:
+    return sampler._loops.plans
+
+
+def whole_epoch(sampler: BatchSamplerFront) -> list[Plan]:
+    """Return all ranks' batches in the sampler's current epoch, as one plan for each section."""
+    plans = plans_of(sampler)
+    section = plans.section(sampler._loops.start)
+    if section.step:  # after a resume, it is the one that was saved
+        section = section.epoch.first(plans.planner)
+    return [each.plan for each in section.onwards()]
+
+
+def lend(sampler: Any, cursor: Cursor) -> None:
+    """Let a `DistributedBatchSampler` follow the cursor of the loader that serves its batches."""
+    if sampler._loops.loaded or sampler.batch_sampler._loops.loaded:
+        raise RuntimeError(
+            "state was loaded into the batch sampler, where it has no effect; load it into the "
+            "framework's wrapper, or resume from the framework's checkpoint"
+        )
+    sampler._loops.cursor, sampler._loops.is_lent = cursor, True
 
 
 def _owners(batch: list[int], count: int, lengths: Array) -> list[int]:
@@ -181,9 +213,10 @@ def _in_order(entries: list[Any], indices: list[int], drawn: Any) -> list[Any]:
     order = np.argsort(indices, kind="stable")
     served = np.array(indices)[order]
     copy_numbers = np.arange(len(served)) - np.searchsorted(served, served)
-    places = np.searchsorted(np.sort(drawn), served) + copy_numbers
-    ordered = [None] * len(drawn)
-    for place, entry in zip(places.tolist(), order.tolist(), strict=True):
+    first, stop = (np.searchsorted(np.sort(drawn), served, side) for side in ("left", "right"))
+    places, ordered = first + copy_numbers, [None] * len(drawn)
+    is_drawn = places < stop  # the others were repeated to fill a step
+    for place, entry in zip(places[is_drawn].tolist(), order[is_drawn].tolist(), strict=True):
         ordered[place] = entries[entry]
     return ordered
 

@@ -1,4 +1,4 @@
-"""Reading any index stream, one epoch at a time."""
+"""The order of an epoch, from any index sampler."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -13,9 +13,9 @@ from typing_extensions import override
 
 from omniloader._checks import Array, whole_number
 from omniloader._core.epochs import Order
-from omniloader._core.lazy import RangeOrder
+from omniloader._core.lazy import LazyOrder, RangeOrder
 from omniloader._core.plan import checksum
-from omniloader._core.seeding import epoch_seed
+from omniloader._core.seeding import epoch_seed, permutation
 
 _TORCH_RANDOM = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 _INDICES_AT_ONCE = 1 << 16
@@ -36,7 +36,7 @@ class SizedSampler(Protocol):
 
 
 class ArraySampler(Sampler[int], ABC):
-    """The base of our own streams, which hand over an epoch as an array and not index by index."""
+    """The base of our own index samplers, which hand over an epoch as an array."""
 
     epoch_requests = 0  # lets a batch sampler see a set_epoch that changed nothing
 
@@ -44,7 +44,7 @@ class ArraySampler(Sampler[int], ABC):
         self.epoch = whole_number("epoch", epoch, 0)
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch that the next pass yields."""
+        """Choose the epoch that the next loop yields."""
         self.epoch = whole_number("epoch", epoch, 0)
         self.epoch_requests += 1
 
@@ -56,11 +56,11 @@ class ArraySampler(Sampler[int], ABC):
         """Return all that `order_at` depends on."""
 
     def unsharded(self) -> "ArraySampler":
-        """Return the stream that a sampler reads if it shares the batches among ranks itself."""
+        """Return what a batch sampler reads if it shares the batches among ranks itself."""
         return self
 
     def check_ranks(self) -> None:
-        """Refuse a pass in which this process would get the wrong share of the epoch."""
+        """Refuse a loop in which this process would get the wrong share of the epoch."""
 
     @override
     def __iter__(self) -> Iterator[int]:
@@ -70,8 +70,43 @@ class ArraySampler(Sampler[int], ABC):
         return (i for start in starts for i in order[start : start + _INDICES_AT_ONCE].tolist())
 
 
+class ShuffledSampler(ArraySampler):
+    """Yield `range(size)` in a new random order for each epoch. Every rank gets all indices.
+
+    Args:
+        size: The number of samples.
+        seed: The seed of the order. The epoch is mixed into it.
+        lazy: Compute the order piece by piece, instead of holding it in memory. The order differs
+            from that of `lazy=False`. Use it with a batch sampler's `window` for a huge dataset.
+
+    Examples:
+        >>> sampler = ShuffledSampler(5)
+        >>> sampler.set_epoch(3)
+        >>> sorted(sampler)
+        [0, 1, 2, 3, 4]
+    """
+
+    def __init__(self, size: int, seed: int = 0, *, lazy: bool = False) -> None:
+        super().__init__(0)
+        self.size = whole_number("size", size, 0)
+        self.seed = whole_number("seed", seed, 0)
+        self.lazy = bool(lazy)
+
+    def __len__(self) -> int:
+        return self.size
+
+    @override
+    def order_at(self, epoch: int) -> Order:
+        seed = epoch_seed(self.seed, epoch, "shuffle")
+        return LazyOrder(self.size, seed) if self.lazy else permutation(self.size, seed)
+
+    @override
+    def inputs_at(self, epoch: int) -> list[Any]:
+        return [self.size, self.seed, self.lazy]
+
+
 class IndexSource:
-    """A user's index stream, and the epoch that somebody has asked of it.
+    """A user's index sampler, and the epoch that somebody has asked of it.
 
     Where a method takes `whole`, it says that all ranks must read the same indices.
     """
@@ -83,20 +118,20 @@ class IndexSource:
                 f"or range(size), got {sampler!r}"
             )
         self.sampler: Any = sampler
-        self.last_pass_sharded = False  # a sampler and its DistributedBatchSampler share a stream
+        self.last_loop_sharded = False  # a batch sampler and its DistributedBatchSampler share it
         self._assigned: int | None = None
         self._requests = 0
         self._first_epoch = self.epoch
 
     @property
     def epoch(self) -> int | None:
-        """The stream's own epoch, or else the one that was last set, if any."""
+        """The sampler's own epoch, or else the one that was last set, if any."""
         epoch = getattr(self.sampler, "epoch", self._assigned)
         return None if epoch is None else int(epoch)
 
     @property
     def chosen_epoch(self) -> int | None:
-        """`epoch`, unless nobody has ever set it. Only our own streams can tell that."""
+        """`epoch`, unless nobody has ever set it. Only our own index samplers can tell that."""
         is_untouched = self._is_ours and not self.sampler.epoch_requests
         return None if is_untouched and self.epoch == self._first_epoch else self.epoch
 
@@ -107,7 +142,7 @@ class IndexSource:
 
     @property
     def request_stamp(self) -> tuple[object, ...]:
-        """A value that changes whenever somebody sets the epoch, here or on the stream itself."""
+        """A value that changes whenever somebody sets the epoch, here or on the sampler itself."""
         return self._requests, getattr(self.sampler, "epoch_requests", 0), self.epoch
 
     @property
@@ -116,17 +151,17 @@ class IndexSource:
         return is_known or bool(getattr(self.sampler, "shuffle", False))
 
     def members(self) -> Order | None:
-        """Return the stream's indices if they are known without a draw."""
-        stream = self.sampler
-        stream = stream.indices if isinstance(stream, SubsetRandomSampler) else stream
-        if isinstance(stream, range):
-            return RangeOrder(stream)
-        if isinstance(stream, torch.Tensor):
-            return stream.numpy(force=True)
-        return np.asarray(stream) if isinstance(stream, Sequence | np.ndarray) else None
+        """Return the sampler's indices if they are known without a draw."""
+        sampler = self.sampler
+        sampler = sampler.indices if isinstance(sampler, SubsetRandomSampler) else sampler
+        if isinstance(sampler, range):
+            return RangeOrder(sampler)
+        if isinstance(sampler, torch.Tensor):
+            return sampler.numpy(force=True)
+        return np.asarray(sampler) if isinstance(sampler, Sequence | np.ndarray) else None
 
     def shard_count(self, whole: bool) -> int:
-        """Return among how many ranks the stream shares its epoch."""
+        """Return among how many ranks the sampler shares its epoch."""
         return getattr(self._read(whole), "num_replicas", 1)
 
     def check_ranks(self) -> None:
@@ -134,7 +169,7 @@ class IndexSource:
             self.sampler.check_ranks()
 
     def torch_seed(self, whole: bool) -> int | None:
-        """Return the torch seed that the stream depends on. Ranks share no global one."""
+        """Return the torch seed that the sampler depends on. Ranks share no global one."""
         if not isinstance(self.sampler, _TORCH_RANDOM):
             return None
         generator = self.sampler.generator
@@ -143,23 +178,23 @@ class IndexSource:
         return int(generator.initial_seed())
 
     def draw(self, seed: int, epoch: int, torch_seed: int | None, whole: bool) -> Order:
-        """Return the stream's indices for `epoch`, and leave the stream at the epoch it had."""
-        stream = self._read(whole)
+        """Return the sampler's indices for `epoch`, and leave the sampler at the epoch it had."""
+        sampler = self._read(whole)
         if self._is_ours:
-            return stream.order_at(epoch)
-        if isinstance(stream, range):
-            return RangeOrder(stream)
-        if isinstance(stream, np.memmap):
-            return stream
-        if isinstance(stream, np.ndarray | torch.Tensor):
-            return np.array(self.members())  # a copy, as its owner may shuffle it during the pass
+            return sampler.order_at(epoch)
+        if isinstance(sampler, range):
+            return RangeOrder(sampler)
+        if isinstance(sampler, np.memmap):
+            return sampler
+        if isinstance(sampler, np.ndarray | torch.Tensor):
+            return np.array(self.members())  # a copy, as its owner may shuffle it during the loop
         before = self.epoch
         if before != epoch:
             self._tell(epoch)
         try:
-            if isinstance(stream, _TORCH_RANDOM):
-                stream = _seeded(stream, epoch_seed(seed, epoch, f"torch {torch_seed}"))
-            size, indices = len(stream), np.array(list(stream))
+            if isinstance(sampler, _TORCH_RANDOM):
+                sampler = _seeded(sampler, epoch_seed(seed, epoch, f"torch {torch_seed}"))
+            size, indices = len(sampler), np.array(list(sampler))
         finally:
             if before is not None and before != epoch:
                 self._tell(before)
@@ -168,12 +203,12 @@ class IndexSource:
         return indices
 
     def fingerprint(self, epoch: int) -> list[object]:
-        """Return a value that changes with the stream's length, indices, weights or settings."""
-        stream = self.sampler
+        """Return a value that changes with the sampler's length, indices, weights or settings."""
+        sampler = self.sampler
         if self._is_ours:
-            return list(map(_mark, stream.inputs_at(epoch)))
-        attributes = getattr(stream, "__dict__", {})
-        return [len(stream), _mark(stream), *(_mark(each, 3) for each in attributes.values())]
+            return list(map(_mark, sampler.inputs_at(epoch)))
+        attributes = getattr(sampler, "__dict__", {})
+        return [len(sampler), _mark(sampler), *(_mark(each, 3) for each in attributes.values())]
 
     @property
     def _is_ours(self) -> bool:
@@ -191,9 +226,9 @@ class IndexSource:
 
 
 class SamplerView:
-    """A batch sampler's `.sampler`: its stream, given a `set_epoch` whether or not it had one.
+    """A batch sampler's `.sampler`: its index sampler, with a `set_epoch` even if it had none.
 
-    Frameworks call `set_epoch` here and nowhere else. Other attributes are the stream's.
+    Frameworks call `set_epoch` here and nowhere else. Other attributes are its own.
     """
 
     _source: IndexSource
@@ -203,7 +238,7 @@ class SamplerView:
 
     @classmethod
     def source_of(cls, sampler: SizedSampler) -> IndexSource:
-        """Return the stream behind a view, so that two samplers over it share one epoch."""
+        """Return what is behind a view, so that two batch samplers over it share one epoch."""
         return sampler._source if isinstance(sampler, cls) else IndexSource(sampler)
 
     def set_epoch(self, epoch: int) -> None:
@@ -221,7 +256,7 @@ class SamplerView:
         return getattr(self._source.sampler, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # Accelerate assigns `generator` to keep its processes' streams alike.
+        # Accelerate assigns `generator` to keep its processes' orders alike.
         setattr(self._source.sampler, name, value)
 
 
@@ -237,7 +272,7 @@ def _seeded(sampler: Any, seed: int) -> Any:
 def _mark(value: Any, depth: int = 0) -> object:
     """Return what to know `value` by: its contents if it is numbers, and else its identity.
 
-    It looks `depth` levels into index streams and small containers, but never into a dataset.
+    It looks `depth` levels into index samplers and small containers, but never into a dataset.
     """
     if isinstance(value, torch.Tensor) and _may_be_settings(value):
         value = value.double().numpy(force=True)

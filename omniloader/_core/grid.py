@@ -57,6 +57,12 @@ def form_steps(
     return _shuffled(planner, chained(kept), seeds), chained(spares)
 
 
+def filled_steps(planner: Planner, plan: Plan) -> Plan:
+    """Return batches that are too few for a step, repeated until each queue's make one."""
+    steps = [np.resize(queue, planner.grid.size) for queue in queues(planner, plan).values()]
+    return plan.serving(np.concatenate(steps))
+
+
 def _steps_so_far(planner: Planner, plan: Plan) -> tuple[Plan, Plan]:
     """Return each queue's whole steps, and the rest.
 

@@ -1,23 +1,80 @@
-"""From a place in an epoch to a state, and back, perhaps under other settings."""
+"""A section of an epoch as plain data, and the section again, perhaps under other settings."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from omniloader._core.epochs import Bookmark, Epoch, Phase
-from omniloader._core.planner import VERSION, Planner
-from omniloader._core.steps import Share
-from omniloader._run.place import IndexedPlace, Remaining
-from omniloader._run.settings import GRID_SETTINGS, planner_of, settings_of
-from omniloader._run.state import State
+from omniloader._core.epochs import Bookmark, Epoch, Phase, Section
+from omniloader._core.grid import Share
+from omniloader._core.planner import VERSION, Grid, Planner
+from omniloader._core.policies import Buckets, Budget, Packs, Policy, has_own_cut
+from omniloader._core.regimes import NativeLength
+from omniloader._core.rules import Keys, Rules
+from omniloader._state.indexed import State
 
-_AS_IT_WAS = "Build the sampler as it was, or resume from an epoch's end"
+_AS_IT_WAS = "Build it as it was, or resume from an epoch's end"
+_GRID = ("grid_size", "balance", "tail", "same_group")
+_PLAIN = ("pool_size", "num_batches", "window", "shuffle", "seed")
+_LIMITS = ("max_tokens", "max_batch_size", "max_cost", "oversize")
 
 
-def saved_form(place: IndexedPlace, share: Share) -> State:
-    if not (place.remaining and place.position):
-        return State(place.epoch, finished=place.finished, torch_seed=place.torch_seed)
-    section = place.remaining.section
+def settings_of(planner: Planner) -> dict[str, Any]:
+    """Return the settings as JSON would give them back. Of keys and code, only that they exist."""
+    rules = {
+        name: "copies" if keys and keys.codes is None else keys is not None
+        for name, keys in vars(planner.rules).items()
+    }
+    return {
+        **_policy_settings(planner),
+        "own_cut": planner.cut is not None,
+        **{name: getattr(planner, name) for name in _PLAIN},
+        **rules,
+        **dict(zip(_GRID, vars(planner.grid).values(), strict=True)),
+    }
+
+
+def _planner_of(settings: Mapping[str, Any], here: Planner) -> Planner:
+    """Return the planner with these settings. Its lengths, keys and code are those of `here`."""
+    if all(settings[name] == value for name, value in settings_of(here).items()):
+        return here
+    rules = {
+        name: Keys() if settings[name] == "copies" else keys if settings[name] else None
+        for name, keys in vars(here.rules).items()
+    }
+    return Planner(
+        here.lengths,
+        _policy_of(settings, here),
+        rules=Rules(**rules),
+        cut=here.cut if settings["own_cut"] else None,
+        grid=Grid(*(settings[name] for name in _GRID)),
+        **{name: settings[name] for name in _PLAIN},
+    )
+
+
+def _policy_settings(planner: Planner) -> dict[str, Any]:
+    policy, limits = planner.policy, planner.limits.settings()
+    if has_own_cut(policy):
+        return {"policy": "own", "cost": limits["cost"]}
+    if isinstance(policy, Buckets):
+        own = {name: getattr(policy, name) for name in ("batch_size", "remainder", "drop_last")}
+        return {"policy": "Buckets", **own, "cost": limits["cost"]}
+    return {"policy": "Packs" if policy.packed else "Budget", **limits}
+
+
+def _policy_of(settings: Mapping[str, Any], here: Planner) -> Policy:
+    kind, cost = settings["policy"], here.policy.cost if settings["cost"] else None
+    if kind == "own":
+        return here.policy
+    if kind == "Buckets":
+        own = {name: settings[name] for name in ("batch_size", "remainder", "drop_last")}
+        return Buckets(**own, cost=cost)
+    regime = here.limits.regime if settings["regime"] else NativeLength()
+    limits = {name: settings[name] for name in _LIMITS}
+    return {"Budget": Budget, "Packs": Packs}[kind](**limits, regime=regime, cost=cost)
+
+
+def saved_plan(section: Section) -> dict[str, Any]:
+    """Return what finds `section` again, as the `plan` of a `State`."""
     phases = [
         {
             "step": phase.step,
@@ -29,26 +86,23 @@ def saved_form(place: IndexedPlace, share: Share) -> State:
         }
         for phase in section.bookmark.phases
     ]
-    plan = {
+    return {
         "lengths": section.planner.lengths_digest,
-        "digest": place.remaining.digest,
+        "digest": section.digest,
         "read": section.bookmark.read,
         "held": section.bookmark.held,
         "legs": phases,
     }
-    step, within = divmod(place.position, share.per_step)
-    per_step = share.per_step if within else 0
-    return State(place.epoch, step, within, per_step, False, place.torch_seed, plan)
 
 
 def resumed(
     state: State, epoch: Epoch, here: Planner, share: Share, replan: bool, fixed_grid: bool
-) -> IndexedPlace:
-    """Rebuild the saved plan, check it, and return the place in it under the planner `here`."""
+) -> tuple[Section, int]:
+    """Rebuild and check the saved plan. Return the section and position under planner `here`."""
     ours = settings_of(here)
     theirs = ours | state.plan["legs"][-1]["settings"]  # format 1 did not record everything
     changed = [name for name in ours if theirs[name] != ours[name]]
-    recuts = any(name not in GRID_SETTINGS for name in changed)
+    recuts = any(name not in _GRID for name in changed)
     differences = "; ".join(f"{n} was {theirs[n]!r} and is now {ours[n]!r}" for n in changed)
     regroups = not fixed_grid and (theirs["grid_size"] != here.grid.size or here.grid.size == 1)
     if "seed" in changed:
@@ -69,7 +123,7 @@ def resumed(
     if lengths != state.plan["lengths"]:
         raise _mismatch(f"lengths was {state.plan['lengths']} and is now {lengths}")
     section = epoch.find(bookmark, steps)
-    if Remaining(epoch, section).digest != state.plan["digest"]:
+    if section.digest != state.plan["digest"]:
         raise _mismatch(_hidden_causes(theirs))
     if not section.step <= steps <= section.end:
         raise ValueError(f"state is damaged: step {state.step} is not one of the saved plan's")
@@ -78,7 +132,7 @@ def resumed(
         partial = (state.within_step, state.batches_per_step) if breaks_step else Phase.partial
         section = epoch.changed(section, Phase(here, steps, recuts, partial))
         position = steps * share.per_step
-    return IndexedPlace(state.epoch, state.torch_seed, position, False, Remaining(epoch, section))
+    return section, position
 
 
 def for_replay(state: State, planner: Planner, share: Share) -> State:
@@ -86,12 +140,10 @@ def for_replay(state: State, planner: Planner, share: Share) -> State:
     return replace(state, plan=state.plan | {"replay": _replay_key(planner, share)})
 
 
-def check_replay(state: State, place: IndexedPlace, planner: Planner, share: Share) -> None:
+def check_replay(state: State, section: Section | None, planner: Planner, share: Share) -> None:
     """Refuse to replay batches that are not the ones that were served after `state`."""
     key = _replay_key(planner, share)
-    changed = place.remaining and len(place.remaining.section.bookmark.phases) > len(
-        state.plan["legs"]
-    )
+    changed = section and len(section.bookmark.phases) > len(state.plan["legs"])
     if changed or state.plan.get("replay", key) != key:
         raise ValueError(
             "StatefulDataLoader saved this state between two of its snapshots, so it loads only "
@@ -114,7 +166,7 @@ def _bookmark(plan: Mapping[str, Any], here: Planner) -> Bookmark:
         settings = (
             settings_of(here) | {"regime": here.limits.settings()["regime"]} | phase["settings"]
         )
-        planner = planner_of(settings, here)
+        planner = _planner_of(settings, here)
         # These two are no setting of the user's, so an epoch ends in the way that it began.
         way = {"version": phase["planner"], "spread_copies": phase.get("spread_copies", False)}
         if any(getattr(planner, name) != value for name, value in way.items()):
@@ -131,8 +183,8 @@ def _hidden_causes(settings: Mapping[str, Any]) -> str:
     names += ["cut()"] * (settings["policy"] == "own" or settings["own_cut"])
     names += ["lengths"] * bool(settings["window"])
     others = f", or {' or '.join(names)} has changed" if names else ""
-    return f"the stream yields other indices (its seed, size or kind differs){others}"
+    return f"the index sampler yields other indices (its seed, size or kind differs){others}"
 
 
 def _mismatch(differences: str, remedy: str = _AS_IT_WAS) -> ValueError:
-    return ValueError(f"mid-epoch state does not match this sampler: {differences}. {remedy}")
+    return ValueError(f"mid-epoch state does not match this run: {differences}. {remedy}")

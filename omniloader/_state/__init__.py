@@ -1,0 +1,1 @@
+"""Every saved format, and the only code that knows the old ones."""
