@@ -1,37 +1,55 @@
-"""Finding and opening files. A URL goes through fsspec; a local path needs no extra package."""
+"""Finding and opening files. A local path needs no extra package."""
 
 import bz2
 import glob
 import gzip
 import io
+import json
 import lzma
 import os
 import re
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+import shutil
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from importlib import import_module
-from typing import Any, BinaryIO
+from tempfile import TemporaryFile
+from typing import Any, BinaryIO, NamedTuple
 
-_ONE_REQUEST = 5 * 2**20  # fsspec's block size
+from omniloader.data._remote import (
+    BLOCK,
+    CACHED,
+    RemoteFile,
+    download_folder,
+    downloaded,
+    located,
+    needs,
+    patiently,
+)
 
-# pyarrow reads zstd because it reports a truncated stream, and the zstandard package does not.
-_DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
-    ".gz": gzip.open,
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
-    ".zst": lambda file: needs("pyarrow", "zstd").input_stream(file, compression="zstd"),
+__all__ = ["File", "endings", "files_at", "find", "is_url", "needs", "sizes_of", "without_query"]
+
+_SAME_FORMAT = {".ndjson": ".jsonl", ".jsonlines": ".jsonl", ".feather": ".arrow"}
+_COMPRESSIONS = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
+_splits_in = re.compile(
+    r"(?<![a-z])(train|val|dev|test|eval)(?:ing|id|idation|uation)?(?![a-z])", re.IGNORECASE
+).findall
+_is_note = re.compile(r"(readme|licen[sc]e)\b.*|.*\.md|dataset_infos?\.json", re.I).fullmatch
+
+
+def _unzstd(file: Any) -> Any:
+    # The zstandard package takes a cut stream for a whole one, and pyarrow refuses long windows.
+    zstd = needs("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd", "zstd")
+    return zstd.open(file, options={zstd.DecompressionParameter.window_log_max: 31})
+
+
+# By first bytes, since endings mislead: pandas writes plain Parquet to "a.parquet.gz".
+_DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh\d(1AY&SY|\x17rE8P)": bz2.open,
+    rb"\xfd7zXZ": lzma.open,
+    rb"\(\xb5/\xfd|[P-_]\*M\x18": _unzstd,
 }
-_DECOMPRESSORS[".zstd"] = _DECOMPRESSORS[".zst"]
-
-
-def needs(module: str, what: str) -> Any:
-    """Import an optional package."""
-    try:
-        return import_module(module)
-    except ImportError as error:
-        package = module.partition(".")[0].replace("fsspec", "'fsspec[http]'")
-        raise ImportError(f"reading {what} needs another package: pip install {package}") from error
 
 
 def is_url(path: str) -> bool:
@@ -47,112 +65,158 @@ def endings(path: str) -> tuple[str, str]:
     """Return the ending that names a file's format, and the one that names its compression.
 
     Examples:
-        >>> endings("a.1.JSONL.gz"), endings("a.tar")
+        >>> endings("a.1.NDJSON.gz"), endings("a.tar")
         (('.jsonl', '.gz'), ('.tar', ''))
     """
     stem, last = os.path.splitext(re.sub(r"\.tgz$", ".tar.gz", without_query(path).lower()))
-    return (os.path.splitext(stem)[1], last) if last in _DECOMPRESSORS else (last, "")
+    ending, compression = (os.path.splitext(stem)[1], last) if last in _COMPRESSIONS else (last, "")
+    return _SAME_FORMAT.get(ending, ending), compression
 
 
-@contextmanager
-def opened(path: str) -> Iterator[BinaryIO]:
-    """Open a file for reading, and decompress it if its ending says so."""
-    with ExitStack() as stack:
-        if is_url(path):
-            system, name = _located(path)
-            file = stack.enter_context(system.open(name))
-            if 0 < (getattr(file, "size", None) or 0) <= _ONE_REQUEST:
-                file = io.BytesIO(file.read())
-        else:
-            file = stack.enter_context(open(path, "rb"))
-        if compression := endings(path)[1]:
-            file = stack.enter_context(_DECOMPRESSORS[compression](file))
-        yield file
+class File(NamedTuple):
+    """A path or a URL, its bytes if they are known, and the folder to download it to first."""
+
+    path: str
+    size: int | None = None
+    downloads: str | None = None
+
+    def local(self) -> str:
+        """Return a local path as it is, and for a URL the path of a copy."""
+        if not is_url(self.path):
+            return self.path
+        return downloaded(self.path, self.downloads or download_folder())
+
+    @contextmanager
+    def open(self, seeks: bool = False) -> Iterator[BinaryIO]:
+        """Open the file, decompressed. If the reader `seeks`, nothing is fetched ahead of it."""
+        with ExitStack() as stack:
+            file: Any
+            if is_url(self.path) and not self.downloads:
+                file = stack.enter_context(RemoteFile(self.path))
+            else:
+                file = stack.enter_context(open(self.local(), "rb", buffering=0))
+            buffered = io.BufferedReader(file, BLOCK if is_url(self.path) else 2**16)
+            file = file if seeks else buffered
+            head = file.read(10)
+            file.seek(0)
+            for magic, decompress in _DECOMPRESSORS.items():
+                if re.match(magic, head):
+                    file = stack.enter_context(decompress(buffered))
+                    if seeks:  # or each step back would decompress it from the start
+                        shutil.copyfileobj(file, copy := stack.enter_context(TemporaryFile()))
+                        file = copy
+                        file.seek(0)
+            yield file
 
 
-def local_copy(path: str) -> str:
-    """Return a local path as it is. Download a URL to a temporary folder."""
-    return needs("fsspec", "a URL").open_local(f"simplecache::{path}") if is_url(path) else path
+def find(source: str) -> list[str]:
+    """Return the paths that a path, a folder or a pattern names.
 
-
-def sizes_of(paths: Sequence[str]) -> tuple[int, ...] | None:
-    """Return each file's size in bytes, or `None` if a server does not tell."""
-    sizes = {path: os.path.getsize(path) for path in paths if not is_url(path)}
-    names: dict[Any, dict[str, str]] = defaultdict(dict)
-    for path in filter(is_url, paths):
-        system, name = _located(path)
-        names[system][path] = name
-    for system, some in names.items():  # asked together, since each answer takes a round trip
-        sizes.update(zip(some, system.sizes(list(some.values())), strict=True))
-    return None if None in sizes.values() else tuple(sizes[path] for path in paths)
-
-
-def find(source: str, formats: Collection[str] | None = None) -> list[str]:
-    """Return the files that a path, a folder or a pattern names, sorted.
-
-    `{08..11}` stands for each number in that range. Of a folder's files, only those with an ending
-    in `formats` count.
+    `{08..11}` stands for each number in that range, and `{a,b}` for each of those texts.
     """
     source = os.path.expanduser(source)
     if os.path.isfile(source):
         return [source]
-    if match := re.search(r"\{(\d+)\.\.(\d+)\}", source):
-        before, after = source[: match.start()], source[match.end() :]
-        first, last = sorted(map(int, match.groups()))
-        numbers = (str(n).zfill(len(match[1])) for n in range(first, last + 1))
-        return [path for n in numbers for path in find(before + n + after, formats)]
-    is_pattern = glob.has_magic(without_query(source))
-    if os.path.isdir(source):
-        return _in_folder(source, formats)
-    if is_url(source) and not is_pattern:  # a server says "file" of a page that lists a folder
-        is_file = endings(source)[0] in formats if formats else endings(source)[0]
-        return [source] if is_file else _in_folder(source, formats)
-    if files := _matches(source)[0]:
-        return files
-    raise FileNotFoundError(f"no file {'matches' if is_pattern else 'is named'} {source!r}")
+    is_folder, bare = os.path.isdir(source), without_query(source)
+    if not is_folder and (braces := re.search(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}", bare)):
+        before, after = source[: braces.start()], source[braces.end() :]
+        if braces[3]:
+            choices = braces[3].split(",")
+        else:
+            first, last = sorted([int(braces[1]), int(braces[2])])
+            choices = [str(n).zfill(len(braces[1])) for n in range(first, last + 1)]
+        return list({path: 0 for choice in choices for path in find(before + choice + after)})
+    is_pattern = glob.has_magic(bare)
+    if is_folder or (is_url(source) and not is_pattern):
+        is_file = not is_folder and bare.count("/") > 2 and endings(source)[0]
+        return [source] if is_file else _in_folder(source)
+    paths, folders = _matches(source)
+    # Spark gives a folder of parts the name of a file.
+    parts = (
+        _in_folder(each) for each in folders if endings(each)[0] in (".parquet", ".json", ".csv")
+    )
+    if paths := sorted(set(paths).union(*parts)):
+        return paths
+    raise FileNotFoundError(f"no file {'matches' if is_pattern else 'is named'} {bare!r}")
 
 
-def _in_folder(folder: str, formats: Collection[str] | None) -> list[str]:
-    inside = folder.rstrip("/") if is_url(folder) else glob.escape(folder)
-    files, folders = _matches(os.path.join(inside, "*"))
-    if folders:  # they may be more shards, or the test split
-        raise ValueError(
-            f"{folder} holds other folders, such as {folders[0]}; name one of them, or choose "
-            f"files with a pattern such as {os.path.join(folder, '**', '*.parquet')!r}"
-        )
-    names = {os.path.basename(path): path for path in files}
-    if formats and {"state.json", "dataset_info.json"} <= names.keys():
-        # `save_to_disk` wrote it, and `map` may have added its cache-*.arrow files since.
-        return [path for name, path in names.items() if re.fullmatch(r"data.*\.arrow", name)]
-    files = [path for path in files if not formats or endings(path)[0] in formats]
-    kinds = sorted({"".join(endings(path)) for path in files})
-    if not files:
-        wanted = f" that ends in {', '.join(formats)}" if formats else ""
-        raise FileNotFoundError(f"{folder} holds no file{wanted}")
-    if len(kinds) > 1:
-        raise ValueError(
-            f"{folder} holds both {kinds[0]} and {kinds[1]} files; choose with a pattern such as "
-            f"{os.path.join(folder, '*' + kinds[1])!r}"
-        )
+def files_at(paths: Sequence[str]) -> list[File]:
+    """Return the files at paths that `find` gave. A URL may turn out to be a folder."""
+    files = []
+    for path, (size, is_folder) in zip(paths, _asked(paths, 10), strict=True):
+        downloads = download_folder() if path.startswith(CACHED) else None
+        files += files_at(_in_folder(path)) if is_folder else [File(path, size, downloads)]
     return files
 
 
+def sizes_of(paths: Sequence[str]) -> list[int | None]:
+    """Return each file's bytes. It gives up soon, for a caller who can do without them."""
+    return [None if is_folder else size for size, is_folder in _asked(paths, 3)]
+
+
+def _asked(paths: Sequence[str], attempts: int) -> Iterable[tuple[int | None, bool]]:
+    """Return each path's size, and whether it is a folder."""
+
+    def ask(place: tuple[Any, str]) -> tuple[int | None, bool]:
+        system, name = place
+        if system is None:
+            return os.path.getsize(name), os.path.isdir(name)
+        info = patiently(system.info, name, attempts=attempts)
+        # A web server calls everything a file, but sends a folder's visitor on to "folder/".
+        return info["size"], info["type"] == "directory" or info.get("url", "").endswith("/")
+
+    places = [located(path) if is_url(path) else (None, path) for path in paths]
+    with ThreadPoolExecutor(64) as pool:  # each answer takes a round trip
+        return list((pool.map if any(map(is_url, paths)) else map)(ask, places))
+
+
+def _in_folder(folder: str) -> list[str]:
+    """Return a folder's data. Whatever may be other data, or another split, is an error."""
+    shown = without_query(folder).rstrip("/")
+    paths, folders = _matches(f"{shown if is_url(folder) else glob.escape(shown)}/*")
+    if folders:
+        raise ValueError(
+            f"{shown} holds other folders, such as {folders[0]}; name one of them, or choose "
+            f"files with a pattern such as {shown + '/**/*.parquet'!r}"
+        )
+    files = {name: path for path in paths if not _is_note(name := os.path.basename(path))}
+    if "state.json" in files and any(name.endswith(".arrow") for name in files):
+        # `save_to_disk` wrote it. Shards of an earlier save and `map`'s caches may lie there too.
+        with File(files["state.json"]).open() as state:
+            inside = files["state.json"].removesuffix("state.json")
+            return [inside + each["filename"] for each in json.load(state)["_data_files"]]
+    kinds = {endings(name) for name in files if not name.startswith("_")}  # such as _SUCCESS
+    if not (kinds := kinds or {endings(name) for name in files if endings(name)[0]}):
+        raise FileNotFoundError(f"{shown} holds no data file")
+    files = {name: path for name, path in files.items() if endings(name) in kinds}
+    one = min(files, key=lambda name: "train" not in name.lower())
+    ending = "".join(re.findall(r"\.[^.]*", one)[-1 - bool(endings(one)[1]) :])
+    for other in files:
+        if endings(other) != endings(one):
+            what, pattern = "kinds of file", f"{shown}/*{ending}"
+        elif _splits_in(other) != (splits := _splits_in(one)):
+            what, pattern = "splits", f"{shown}/{'*'.join(['', *splits[:1], ending])}"
+        else:
+            continue
+        raise ValueError(
+            f"{shown} holds several {what}, such as {one} and {other}; choose with a pattern such "
+            f"as {pattern!r}"
+        )
+    return list(files.values())
+
+
 def _matches(pattern: str) -> tuple[list[str], list[str]]:
-    """Return the files and the folders that match a pattern."""
+    """Return the files and the folders that match a pattern, sorted."""
     if is_url(pattern):
-        system, name = _located(pattern)
-        chain = pattern[: pattern.rfind("::") + 2] if "simplecache::" in pattern else ""
-        system = system.fs if chain else system
+        system, name = located(pattern)
+        prefix = CACHED if pattern.startswith(CACHED) else ""
         is_folder = {
-            chain + system.unstrip_protocol(path): info["type"] == "directory"
-            for path, info in system.glob(name, detail=True).items()
-            if not os.path.basename(path).startswith(".")
+            prefix + system.unstrip_protocol(path): info["type"] == "directory"
+            for _ in range(2)  # fsspec passes over a folder that it fails to list
+            for path, info in patiently(lambda: system.glob(name, detail=True)).items()
+            if not os.path.basename(path.rstrip("/")).startswith((".", "?"))
         }
     else:
         is_folder = {path: os.path.isdir(path) for path in glob.glob(pattern, recursive=True)}
     paths = sorted(is_folder)
     return [p for p in paths if not is_folder[p]], [p for p in paths if is_folder[p]]
-
-
-def _located(url: str) -> tuple[Any, str]:
-    return needs("fsspec", "a URL").url_to_fs(url)

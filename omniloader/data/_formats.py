@@ -4,28 +4,24 @@ import io
 import json
 import re
 import tarfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import accumulate, groupby, islice, repeat
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import accumulate, chain, groupby, islice, starmap
 from operator import itemgetter
 from typing import Any, TypeAlias
 
-from omniloader.data._files import endings, needs, opened, without_query
+from omniloader.data._files import File, endings, needs, without_query
 
-# The columns that the caller wants. A reader may give others too.
-Columns: TypeAlias = Sequence[str] | None
+# Chooses the columns to read among a file's own. A reader may give others too.
+Choose: TypeAlias = Callable[[list[str]], Iterable[str]]
 
-_BATCH_BYTES = 2**22
+TEXT_FORMATS = (".txt", ".csv", ".tsv")
+_BATCH_BYTES, _CSV_ROWS = 2**22, 10_000
 
 
-def read_file(path: str, start: int = 0, columns: Columns = None) -> Iterator[Any]:
+def read_file(file: File, start: int = 0, choose: Choose = list) -> Iterator[Any]:
     """Yield a file's samples, with the reader that its ending chooses."""
-    return READERS[endings(path)[0]](path, start, columns)
-
-
-def numbered_lines(file: Any) -> Iterator[tuple[int, str]]:
-    """Yield the lines that are not blank, each with its number."""
-    with io.TextIOWrapper(file, "utf-8-sig") as lines:
-        yield from ((n, line) for n, line in enumerate(lines, 1) if not line.isspace())
+    return READERS[endings(file.path)[0]](file, start, choose)
 
 
 def parse_json(number: int, text: str, **options: Any) -> Any:
@@ -37,14 +33,16 @@ def parse_json(number: int, text: str, **options: Any) -> Any:
         raise ValueError(f"line {line} is not valid JSON, or is cut short: {error.msg}") from None
 
 
-def whole_json(path: str) -> str | None:
+def whole_json(file: File) -> str | None:
     """Return the text of a `.json` file that holds one value, or `None` if it is JSON Lines."""
-    with opened(path) as file, io.TextIOWrapper(file, "utf-8-sig") as text:
-        first = list(islice((line for line in text if not line.isspace()), 2))
-    if not first or (len(first) == 2 and _is_json(first[0])):
-        return None
-    with opened(path) as file:
-        return file.read().decode("utf-8-sig")
+    first = list(islice((line for line in _lines(file) if not line.isspace()), 2))
+    is_lines = not first or (len(first) == 2 and _is_json(first[0]))
+    return None if is_lines else "".join(_lines(file))
+
+
+def _lines(file: File) -> Iterator[str]:
+    with file.open() as data, io.TextIOWrapper(data, "utf-8-sig") as lines:
+        yield from lines
 
 
 def _is_json(text: str) -> bool:
@@ -55,67 +53,95 @@ def _is_json(text: str) -> bool:
     return True
 
 
-def _read_json_lines(path: str, start: int, _: Columns) -> Iterator[Any]:
-    with opened(path) as file:
-        for number, line in islice(numbered_lines(file), start, None):
-            yield parse_json(number, line)
+def _read_json_lines(file: File, start: int, _: Choose) -> Iterator[Any]:
+    lines = ((number, line) for number, line in enumerate(_lines(file), 1) if not line.isspace())
+    return starmap(parse_json, islice(lines, start, None))
 
 
-def _read_json(path: str, start: int, columns: Columns) -> Iterator[Any]:
+def _read_json(file: File, start: int, choose: Choose) -> Iterator[Any]:
     """Corpora use this ending both for JSON Lines and for one array of samples."""
-    if (text := whole_json(path)) is None:
-        yield from _read_json_lines(path, start, columns)
+    if (text := whole_json(file)) is None:
+        yield from _read_json_lines(file, start, choose)
     else:
         value = parse_json(1, text)
         yield from (value if isinstance(value, list) else [value])[start:]
 
 
-def _read_parquet(path: str, start: int, columns: Columns) -> Iterator[Any]:
+def _read_text(file: File, start: int, _: Choose) -> Iterator[Any]:
+    return ({"text": line.removesuffix("\n")} for line in islice(_lines(file), start, None))
+
+
+def _read_csv(file: File, start: int, _: Choose) -> Iterator[Any]:
+    """As in `datasets`, pandas reads it, and the first rows decide which columns are text."""
+    pandas, header = needs("pandas", "CSV"), next(filter(str.strip, _lines(file)), "")
+    options = {"sep": max("\t" if endings(file.path)[0] == ".tsv" else ",;\t", key=header.count)}
+    with file.open() as data:
+        head = pandas.read_csv(data, nrows=_CSV_ROWS, low_memory=False, **options)
+    if not isinstance(head.index, pandas.RangeIndex):  # pandas would shift the columns
+        raise ValueError(f"the first row has more cells than the header, {list(head.columns)}")
+    texts = {key: str for key in head if pandas.api.types.infer_dtype(head[key]) == "string"}
+    with file.open() as data:
+        tables = pandas.read_csv(data, chunksize=_CSV_ROWS, dtype=texts, **options)
+        rows = (each.astype(object).where(each.notna(), None).to_dict("records") for each in tables)
+        yield from islice(chain.from_iterable(rows), start, None)
+
+
+def _parquet_batches(file: File, start: int, choose: Choose) -> Iterator[Any]:
     parquet = needs("pyarrow.parquet", "Parquet")
-    with opened(path) as file:
+    with file.open(seeks=True) as data:
         # Arrow's own threads would not survive a fork, so nothing is read ahead or in parallel.
-        table = parquet.ParquetFile(file, buffer_size=_BATCH_BYTES, pre_buffer=False)
-        columns = _among(table.schema_arrow.names, columns)
+        table = parquet.ParquetFile(data, buffer_size=_BATCH_BYTES, pre_buffer=False)
+        columns = _among(table.schema_arrow.names, choose)
         for index in range(table.num_row_groups):
             group = table.metadata.row_group(index)
             if start < group.num_rows:
                 size = min(1024, 1 + _BATCH_BYTES * group.num_rows // (1 + group.total_byte_size))
-                yield from _rows(table.iter_batches(size, [index], columns, False), start)
+                yield from _from(table.iter_batches(size, [index], columns, False), start)
             start = max(0, start - group.num_rows)
 
 
-def _read_arrow(path: str, start: int, columns: Columns) -> Iterator[Any]:
+def _arrow_batches(file: File, start: int, choose: Choose) -> Iterator[Any]:
     """`datasets` writes Arrow's stream format, and Feather is its file format."""
     ipc = needs("pyarrow.ipc", "Arrow")
     options = ipc.IpcReadOptions(use_threads=False)
-    with opened(path) as file:
-        is_stream = file.read(6) != b"ARROW1"
-    with opened(path) as file:
-        table = (ipc.open_stream if is_stream else ipc.open_file)(file, options=options)
+    with file.open() as data:
+        is_stream = data.read(6) != b"ARROW1"
+    with file.open(seeks=not is_stream) as data:
+        table = (ipc.open_stream if is_stream else ipc.open_file)(data, options=options)
         batches = table if is_stream else map(table.get_batch, range(table.num_record_batches))
-        columns = _among(table.schema.names, columns)
-        yield from _rows((batch.select(columns) for batch in batches), start)
+        columns = _among(table.schema.names, choose)
+        yield from _from((batch.select(columns) for batch in batches), start)
 
 
-def _among(names: list[str], columns: Columns) -> list[str]:
-    for column in columns or ():
+def _among(names: list[str], choose: Choose) -> list[str]:
+    for column in (columns := list(choose(names))):
         if column not in names:
             raise ValueError(f"there is no column {column!r}; the columns are {names}")
-    return list(columns or names)
+    return columns or names
 
 
-def _rows(batches: Iterable[Any], start: int) -> Iterator[dict[str, Any]]:
+def _from(batches: Iterable[Any], start: int) -> Iterator[Any]:
     for batch in batches:
-        for at in range(start, len(batch), 1024):
-            some, names = batch.slice(at, 1024), batch.schema.names
-            rows = zip(*map(_values, some.columns), strict=True)
-            yield from map(dict, map(zip, repeat(names), rows))
+        yield from (batch.slice(at, 1024) for at in range(start, len(batch), 1024))
         start = max(0, start - len(batch))
+
+
+def _read_rows(batches: Callable[..., Iterator[Any]], *args: Any) -> Iterator[dict[str, Any]]:
+    return chain.from_iterable(map(_rows, batches(*args)))
+
+
+def _rows(batch: Any) -> list[dict[str, Any]]:
+    (name, values), *others = zip(batch.schema.names, map(_values, batch.columns), strict=True)
+    rows = [{name: value} for value in values]
+    for name, values in others:
+        for row, value in zip(rows, values, strict=True):
+            row[name] = value
+    return rows
 
 
 def _values(column: Any) -> list[Any]:
     """Return an Arrow array's items. Lists of numbers become NumPy views, which cost no copy."""
-    types = needs("pyarrow.types", "Arrow")
+    types = needs("pyarrow", "Arrow").types
     if hasattr(column, "value_lengths") and not types.is_map(column.type):
         flat = column.flatten()
         if (types.is_integer(flat.type) or types.is_floating(flat.type)) and not flat.null_count:
@@ -125,10 +151,10 @@ def _values(column: Any) -> list[Any]:
     return column.to_pylist()
 
 
-def _read_tar(path: str, start: int, _: Columns) -> Iterator[Any]:
+def _read_tar(file: File, start: int, _: Choose) -> Iterator[Any]:
     """In WebDataset's format, neighbours whose names agree up to the first dot are one sample."""
-    for key, members in islice(groupby(_members(path), itemgetter(0)), start, None):
-        sample: dict[str, Any] = {"__key__": key, "__url__": without_query(path)}
+    for key, members in islice(groupby(_members(file), itemgetter(0)), start, None):
+        sample: dict[str, Any] = {"__key__": key, "__url__": without_query(file.path)}
         for _key, ending, data in members:
             if ending in sample:
                 raise ValueError(f"the archive holds {key}.{ending} twice")
@@ -136,8 +162,8 @@ def _read_tar(path: str, start: int, _: Columns) -> Iterator[Any]:
         yield sample
 
 
-def _members(path: str) -> Iterator[tuple[str, str, bytes]]:
-    with opened(path) as file, tarfile.open(fileobj=file, mode="r|", bufsize=2**16) as archive:
+def _members(file: File) -> Iterator[tuple[str, str, bytes]]:
+    with file.open() as data, tarfile.open(fileobj=data, mode="r|", bufsize=2**16) as archive:
         tar: Any = archive
         while member := tar.next():
             name = re.fullmatch(r"(?!__[^/]*__(?:/|$))((?:.*/)?[^./]+)\.([^/]*)", member.name)
@@ -150,12 +176,13 @@ def _members(path: str) -> Iterator[tuple[str, str, bytes]]:
             raise ValueError(f"the archive is cut short or damaged at byte {tar.offset}")
 
 
-READERS: dict[str, Callable[[str, int, Columns], Iterator[Any]]] = {
+READERS: dict[str, Callable[[File, int, Choose], Iterator[Any]]] = {
     ".jsonl": _read_json_lines,
-    ".ndjson": _read_json_lines,
     ".json": _read_json,
-    ".parquet": _read_parquet,
-    ".arrow": _read_arrow,
-    ".feather": _read_arrow,
+    ".parquet": partial(_read_rows, _parquet_batches),
+    ".arrow": partial(_read_rows, _arrow_batches),
     ".tar": _read_tar,
+    ".txt": _read_text,
+    ".csv": _read_csv,
+    ".tsv": _read_csv,
 }

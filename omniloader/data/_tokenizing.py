@@ -1,23 +1,35 @@
-"""Turning many texts into tokens at once, with nothing truncated and nothing padded."""
+"""Turning many samples into tokens at once, with nothing truncated and nothing padded."""
 
+import json
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from omniloader._checks import Array, whole_number
+from omniloader._samples import Key, look_up
+from omniloader.data._chats import OPTIONS, Chat, Template, advice
 
-_Pair: TypeAlias = tuple[str | None, Any]  # a text if there is one, and what goes with it
+# A sample's position, its text, and its columns to keep. Without a text, it is left out.
+_Row: TypeAlias = tuple[int, Any, Any]
 
 _MOST_TEXTS, _MOST_CHARACTERS = 1024, 2**20
 
 
 class Tokenizing:
-    """A tokenizer of transformers or of `tokenizers`, or a function, and the end token to add."""
+    """A tokenizer of transformers or of `tokenizers`, or a function, with `Shards`' arguments."""
 
-    def __init__(self, tokenizer: Any, eos: int | bool | None = None) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        text: Key | None,
+        columns: Sequence[str],
+        eos: int | bool | None,
+        assistant_only: bool,
+        from_arrow: bool,
+    ) -> None:
         backend = getattr(
             tokenizer, "backend_tokenizer", getattr(tokenizer, "_tokenizer", tokenizer)
         )
@@ -33,7 +45,12 @@ class Tokenizing:
                 "the tokenizer does not name an end token; pass its id as eos=, or eos=False to "
                 "add none"
             )
+        has_template = bool(getattr(tokenizer, "chat_template", None))
+        if assistant_only and not (has_template and hasattr(backend, "encode_batch")):
+            raise ValueError("assistant_only needs a fast tokenizer with a chat template")
         self._eos = None if eos is False else whole_number("eos", eos, 0)
+        self._text, self._columns, self._assistant_only = text, columns, assistant_only
+        self._template = Template(tokenizer, assistant_only, from_arrow)
         self._tokenizer, self._backend = tokenizer, None
         self._compiled = backend if type(backend).__name__ == "CompiledTokenizer" else None
         if hasattr(backend, "encode_batch_fast"):
@@ -42,56 +59,131 @@ class Tokenizing:
             )
             self._backend = _copy(backend.__class__, backend.to_str(), self._splits_special)
 
-    def text_of(self, value: Any) -> str:
-        """Return a string as it is, and chat messages as the tokenizer's template writes them."""
-        if isinstance(value, str):
-            return str(value)
-        if isinstance(value, bytes):
-            return value.decode("utf-8-sig")
-        if not (isinstance(value, list) and value and all(map(_is_message, value))):
-            raise ValueError(
-                f"{reprlib.repr(value)} is neither text nor a list of messages with a role and "
-                "content"
-            )
-        if not getattr(self._tokenizer, "chat_template", None):
-            raise ValueError("these are chat messages, but the tokenizer has no chat template")
-        return _Chat(self._tokenizer.apply_chat_template(value, tokenize=False))
+    def needed(self, names: list[str]) -> list[str]:
+        """Return the columns to read of a file that has `names`."""
+        key = self._key(names) if self._text is None else self._text
+        if not isinstance(key, str) or key not in names:
+            return names  # for a function, or for the error's advice
+        return list(dict.fromkeys([key, *self._columns, *(k for k in OPTIONS if k in names)]))
 
-    def each(self, pairs: Iterable[_Pair]) -> Iterator[tuple[Array | None, Any]]:
-        """Yield the pairs with each text, as `text_of` gave it, replaced by its tokens."""
-        for some in _in_batches(pairs):
-            plain = self._tokens([text for text, _ in some if type(text) is str], False)
-            chats = self._tokens([text for text, _ in some if type(text) is _Chat], True)
-            for text, other in some:
-                yield None if text is None else next(chats if type(text) is _Chat else plain), other
+    def batches(self, samples: Iterable[Any], start: int) -> Iterator[list[Any]]:
+        """Yield lists of tokenized samples. An error comes after all samples before its own."""
+        for rows in self._rows(samples, start):
+            try:
+                done = self._tokenized(rows)
+            except Exception:
+                for row in rows:
+                    yield self._tokenized_alone(row)
+                raise
+            yield done
 
-    def _tokens(self, texts: list[str], is_chat: bool) -> Iterator[Array]:
-        """A chat's template has written its special tokens already."""
-        rows = self._encode(texts, not is_chat)
+    def _key(self, names: Any) -> str:
+        is_chat = "messages" in names and (self._assistant_only or "text" not in names)
+        return "messages" if is_chat else "text"
+
+    def _rows(self, samples: Iterable[Any], start: int) -> Iterator[list[_Row]]:
+        """Batches start small, because a `Mix` may want only a few samples of each source."""
+        rows: list[_Row] = []
+        most, texts, characters = 16, 0, 0
+        try:
+            for at, sample in enumerate(samples, start):
+                rows.append(row := (at, None, None) if sample is None else self._row(at, sample))
+                if row[1] is not None:
+                    texts, characters = texts + 1, characters + len(row[1])
+                if texts in (0, most) or characters > _MOST_CHARACTERS:
+                    yield rows
+                    most = min(most + texts, _MOST_TEXTS)
+                    rows, texts, characters = [], 0, 0
+        except Exception:
+            yield rows
+            raise
+        yield rows
+
+    def _row(self, at: int, sample: Any) -> _Row:
+        try:
+            kept = {key: look_up(key, sample) for key in self._columns} if self._columns else {}
+            return at, self._text_of(sample), kept
+        except Exception as error:
+            raise ValueError(f"sample {at}: {_said(error)}") from error
+
+    def _text_of(self, sample: Any) -> str | None:
+        if self._text is not None or isinstance(sample, str):
+            value = look_up(self._text, sample)
+        elif (key := self._key(sample if hasattr(sample, "keys") else ())) in sample:
+            value = sample[key]
+            value = json.loads(value) if key == "messages" and isinstance(value, str) else value
+        else:
+            has = list(sample) if isinstance(sample, Mapping) else reprlib.repr(sample)
+            raise ValueError(f"there is no key 'text' or 'messages' in {has}{advice(sample)}")
+        if isinstance(value, str | bytes):
+            if self._assistant_only:
+                raise ValueError(f"assistant_only needs chat messages, not text{advice(sample)}")
+            return value.decode("utf-8-sig") if isinstance(value, bytes) else str(value)
+        is_null = value is None or (isinstance(value, list) and not value)
+        return None if is_null else self._template.write(value, sample)
+
+    def _tokenized_alone(self, row: _Row) -> list[Any]:
+        try:
+            (row[1] or "").encode()  # a tokenizer calls a lone surrogate a wrong type
+            return self._tokenized([row])
+        except Exception as error:
+            raise ValueError(f"sample {row[0]}: {_said(error)}") from error
+
+    def _tokenized(self, rows: list[_Row]) -> list[Any]:
+        for kind in (str, Chat):
+            if not (some := [row for row in rows if type(row[1]) is kind]):
+                continue
+            texts = [text for _, text, _ in some]
+            if self._assistant_only:
+                encodings = self._encodings(texts, False, with_offsets=True)
+                for (_, chat, kept), encoding in zip(some, encodings, strict=True):
+                    kept["input_ids"] = np.array(encoding.ids, np.int64)
+                    kept["assistant_masks"] = _mask(encoding.offsets, chat.answers)
+                continue
+            # A chat's template has written its special tokens already.
+            found = self._ids(texts, kind is str)
+            for (_, _, kept), ids in zip(some, found, strict=True):
+                ids = self._framed(ids) if kind is str else ids
+                kept["input_ids"] = np.fromiter(ids, np.int64, len(ids))
+        return [None if text is None else kept for _, text, kept in rows]
+
+    @cached_property
+    def _added(self) -> Sequence[int]:
+        """The tokens that the tokenizer puts around a text. Of a function, none are known."""
+        is_known = self._backend or self._compiled or hasattr(self._tokenizer, "eos_token_id")
+        return self._ids([""], True)[0] if is_known else []
+
+    def _framed(self, ids: Sequence[int]) -> Sequence[int]:
+        """Return a text's ids with one start token and one end token, even if it had its own."""
+        if self._added and len(ids) > 1:
+            ids = ids[1:] if ids[0] == ids[1] == self._added[0] else ids
+            ids = ids[:-1] if ids[-2:] == [self._added[-1]] * 2 else ids
+        is_ended = self._eos is None or (len(ids) and ids[-1] == self._eos)
+        return ids if is_ended else [*ids, self._eos]
+
+    def _ids(self, texts: list[str], add_special_tokens: bool) -> Sequence[Sequence[int]]:
+        if self._backend is not None or self._compiled is not None:
+            return [each.ids for each in self._encodings(texts, add_special_tokens)]
+        if hasattr(self._tokenizer, "eos_token_id"):  # a transformers tokenizer written in Python
+            options = {"add_special_tokens": add_special_tokens, "verbose": False}
+            return self._tokenizer(texts, **options)["input_ids"]
+        rows = self._tokenizer(texts)
         if len(rows) != len(texts) or isinstance(rows, Mapping):
             raise ValueError(
                 f"tokenize must return a list of ids for each of its {len(texts)} texts, got "
                 f"{reprlib.repr(rows)}"
             )
-        for ids in rows:
-            yield _ended(ids, None if is_chat else self._eos)
+        return rows
 
-    def _encode(self, texts: list[str], add_special_tokens: bool) -> Sequence[Sequence[int]]:
-        options = {"add_special_tokens": add_special_tokens}
-        if self._compiled is not None:
-            encoded = self._compiled.encode_batch(texts, padding=None, truncation=None, **options)
-            return [each.ids for each in encoded]
-        if self._backend is not None:
-            if self._splits_special and not self._backend.encode_special_tokens:
-                self._backend.encode_special_tokens = True  # pickling loses it
-            return [each.ids for each in self._backend.encode_batch_fast(texts, **options)]
-        if hasattr(self._tokenizer, "eos_token_id"):  # a transformers tokenizer written in Python
-            return self._tokenizer(texts, verbose=False, **options)["input_ids"]
-        return self._tokenizer(texts)
-
-
-class _Chat(str):
-    """Text that a chat template wrote."""
+    def _encodings(self, texts: list[str], add_special: bool, with_offsets: bool = False) -> Any:
+        options, backend = {"add_special_tokens": add_special}, self._backend
+        if backend is None:
+            return self._compiled.encode_batch(texts, padding=None, truncation=None, **options)
+        if self._splits_special and not backend.encode_special_tokens:
+            backend.encode_special_tokens = True  # pickling loses it
+        return (backend.encode_batch if with_offsets else backend.encode_batch_fast)(
+            texts, **options
+        )
 
 
 @lru_cache(maxsize=4)
@@ -104,26 +196,14 @@ def _copy(kind: Any, definition: str, splits_special: bool) -> Any:
     return backend
 
 
-def _is_message(value: Any) -> bool:
-    return isinstance(value, Mapping) and "role" in value
+def _mask(offsets: Sequence[tuple[int, int]], answers: list[tuple[int, int]]) -> Array:
+    """Return 1 for each token that has a character of an answer."""
+    starts, ends = np.reshape(offsets, (-1, 2)).T
+    mask = np.zeros(len(offsets), np.int8)
+    for start, end in answers:
+        mask[(ends > start) & (starts < end)] = 1
+    return mask
 
 
-def _in_batches(pairs: Iterable[_Pair]) -> Iterator[list[_Pair]]:
-    """Batches start small, because a `Mix` may want only a few samples of each of many sources."""
-    batch: list[_Pair] = []
-    most, texts, characters = 16, 0, 0
-    for pair in pairs:
-        batch.append(pair)
-        if pair[0] is not None:
-            texts, characters = texts + 1, characters + len(pair[0])
-        if texts in (0, most) or characters > _MOST_CHARACTERS:
-            yield batch
-            most = min(most + texts, _MOST_TEXTS)
-            batch, texts, characters = [], 0, 0
-    yield batch
-
-
-def _ended(ids: Sequence[int], eos: int | None) -> Array:
-    if eos is not None and not (len(ids) and ids[-1] == eos):
-        ids = [*ids, eos]
-    return np.fromiter(ids, np.int64, len(ids))
+def _said(error: Exception) -> str:
+    return str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}"

@@ -11,13 +11,15 @@ from torch.utils.data import Dataset
 from typing_extensions import override
 
 from omniloader._checks import Array, whole_number
-from omniloader.data._files import local_copy
+from omniloader.data._files import File, without_query
 
 __all__ = ["TokenFile"]
 
 # Megatron's index: this header, each sequence's length (int32), then its first byte (int64).
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, documents
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+# llm.c's header is 256 int32: one of these numbers, a version, and the number of tokens.
+_LLM_C = {20240520: "<u2", 20240801: "<u4"}
 _CHUNK = 2**24
 
 
@@ -28,7 +30,8 @@ class TokenFile(Dataset[dict[str, Array]]):
 
     Args:
         path: Megatron's `.bin` file, which has its `.idx` beside it, or their common prefix. With
-            `dtype` and `eos`, a flat file of tokens. A URL is downloaded to a temporary folder.
+            `dtype` and `eos`, a flat file of tokens, which may have NumPy's or llm.c's header. A
+            URL is downloaded to a temporary folder.
         dtype: The type of a flat file's tokens, such as `"uint16"`.
         eos: The token that ends each document of a flat file. The file is read once to find them.
 
@@ -55,10 +58,13 @@ class TokenFile(Dataset[dict[str, Array]]):
         path = os.path.expanduser(path)
         if (dtype is None) != (eos is None):
             raise ValueError("a flat file needs both dtype and eos; Megatron's files need neither")
+        name = without_query(path)
         if dtype is None:
-            self._read_index(path.removesuffix(".bin").removesuffix(".idx"))
+            self._read_index(name.removesuffix(".bin").removesuffix(".idx"), path[len(name) :])
         else:
-            self._scan(path, np.dtype(dtype), whole_number("eos", eos, 0))
+            self._path, self._dtype = os.path.abspath(File(path).local()), np.dtype(dtype)
+            self._offset = _first_byte(self._path, name, self._dtype)
+            self._scan(name, whole_number("eos", eos, 0))
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -77,9 +83,9 @@ class TokenFile(Dataset[dict[str, Array]]):
     def _tokens(self) -> Array:
         return np.asarray(np.memmap(self._path, self._dtype, "r", self._offset))
 
-    def _read_index(self, prefix: str) -> None:
+    def _read_index(self, prefix: str, query: str) -> None:
         try:
-            index = local_copy(f"{prefix}.idx")
+            index = File(f"{prefix}.idx{query}").local()
             header = np.fromfile(index, np.uint8, _HEADER.size).tobytes()
         except FileNotFoundError:
             raise FileNotFoundError(
@@ -90,7 +96,7 @@ class TokenFile(Dataset[dict[str, Array]]):
             raise ValueError(f"{prefix}.idx is not a Megatron index of integer tokens")
         if os.path.getsize(index) < _HEADER.size + 12 * count:
             raise ValueError(f"{prefix}.idx is cut short: it should list {count} documents")
-        self._path = os.path.abspath(local_copy(f"{prefix}.bin"))
+        self._path = os.path.abspath(File(f"{prefix}.bin{query}").local())
         self._dtype, self._offset = np.dtype(_DTYPES[code]), 0
         self.lengths: Array = np.fromfile(index, "<i4", count, offset=_HEADER.size)
         self._starts = np.fromfile(index, "<i8", count, offset=_HEADER.size + 4 * count)
@@ -102,27 +108,44 @@ class TokenFile(Dataset[dict[str, Array]]):
                 "belongs to another index"
             )
 
-    def _scan(self, path: str, dtype: np.dtype[Any], eos: int) -> None:
-        if dtype.kind not in "iu":
-            raise TypeError(f"dtype must be a type of integer, got {dtype}")
-        self._path, self._dtype, self._offset = os.path.abspath(local_copy(path)), dtype, 0
-        # The ending does not tell: some projects give raw tokens the ending .npy.
-        if np.fromfile(self._path, np.uint8, 6).tobytes() == np.lib.format.MAGIC_PREFIX:
-            saved = np.load(self._path, mmap_mode="r")
-            if saved.dtype != dtype or saved.ndim != 1:
-                raise ValueError(f"{path} holds {saved.dtype} {saved.shape}, not a row of {dtype}")
-            self._offset = saved.offset
-        size = os.path.getsize(self._path) - self._offset
-        if not size or size % dtype.itemsize:
-            raise ValueError(
-                f"{path} has {size} bytes, so it is cut short or does not hold {dtype}"
-            )
-        tokens = self._tokens
+    def _scan(self, name: str, eos: int) -> None:
+        tokens, dtype = self._tokens, self._dtype
         chunks = range(0, len(tokens), _CHUNK)
         ends = np.concatenate(
             [np.flatnonzero(tokens[i : i + _CHUNK] == eos) + i + 1 for i in chunks]
         )
         if not len(ends):
-            raise ValueError(f"{path} never holds eos={eos} when read as {dtype}; check both")
+            raise ValueError(f"{name} never holds eos={eos} when read as {dtype}; check both")
         self._starts = np.append(0, ends[ends < len(tokens)])
         self.lengths = np.diff(self._starts, append=len(tokens))
+
+
+def _first_byte(path: str, name: str, dtype: np.dtype[Any]) -> int:
+    """Return where a flat file's tokens begin. Raise if they cannot be of this type."""
+    if dtype.kind not in "iu":
+        raise TypeError(f"dtype must be a type of integer, got {dtype}")
+    size, head = os.path.getsize(path), np.fromfile(path, np.uint8, 12).tobytes().ljust(12)
+    if head.startswith(np.lib.format.MAGIC_PREFIX):  # some give raw tokens the ending .npy too
+        saved = np.load(path, mmap_mode="r")
+        if saved.dtype != dtype or saved.ndim != 1:
+            raise ValueError(f"{name} holds {saved.dtype} {saved.shape}, not a row of {dtype}")
+        return saved.offset
+    magic, _, count = struct.unpack("<3I", head)
+    if magic in _LLM_C:
+        stated = np.dtype(_LLM_C[magic])
+        if stated.itemsize != dtype.itemsize or size != 1024 + count * stated.itemsize:
+            raise ValueError(
+                f"{name} has llm.c's header for {count} tokens of {stated}, and {size} bytes; it "
+                f"is cut short, or does not hold {dtype}"
+            )
+        return 1024
+    if not size or size % dtype.itemsize:
+        raise ValueError(f"{name} has {size} bytes, so it is cut short or does not hold {dtype}")
+    some = np.fromfile(path, dtype, min(2**16, size // dtype.itemsize)).view(f"u{dtype.itemsize}")
+    # No vocabulary has a million tokens, so the upper half of a wider type is nearly empty.
+    if len(some) >= 8 and (upper := int(some[1::2].max())) < 16:
+        if 16 * upper < np.quantile(some[::2], 0.75, method="lower"):
+            raise ValueError(f"every other {dtype} of {name} is nearly 0, so its type is wider")
+    elif np.median(some) >= 2**24:
+        raise ValueError(f"the {dtype} of {name} are too large for tokens, so its type is narrower")
+    return 0

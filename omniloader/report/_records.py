@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from omniloader._checks import Array
-from omniloader.data._files import endings
+from omniloader.data._files import File, endings
 from omniloader.data._formats import parse_json, read_file, whole_json
 from omniloader.report._fields import (
     MEASURE,
@@ -25,18 +25,18 @@ from omniloader.report._fields import (
 )
 
 
-def read_records(path: str, fields: list[str]) -> Array:
+def read_records(file: File, fields: list[str]) -> Array:
     """Return lengths of shape `(n, fields)`."""
-    ending = endings(path)[0]
-    text = whole_json(path) if ending in (".json", ".jsonl", ".ndjson") else None
+    ending = endings(file.path)[0]
+    text = whole_json(file) if ending in (".json", ".jsonl") else None
     if text is not None and (ending == ".json" or re.match(r"\s*\[\s*{", text)):
         records, fields = _samples_in(parse_json(1, text, object_pairs_hook=_unique), fields)
         return _measured(records, _paths(records[0], fields)) if records else np.empty(0)
-    for first in islice(read_file(path), 1):
-        paths = _paths(first, fields)
-        columns = {str(key) for each in chain.from_iterable(paths) for key in each[:1]}
-        return _measured(read_file(path, 0, sorted(columns)), paths)
-    return np.empty(0)
+    if not (first := list(islice(read_file(file), 1))):
+        return np.empty(0)
+    paths = _paths(first[0], fields)
+    columns = {str(key) for each in chain.from_iterable(paths) for key in each[:1]}
+    return _measured(read_file(file, 0, lambda _: columns), paths)
 
 
 def _paths(record: Any, fields: list[str]) -> list[list[Path]]:

@@ -12,8 +12,8 @@ from tqdm.auto import tqdm
 from omniloader._checks import Array
 from omniloader._tensors import IGNORE_INDEX, has_axis
 from omniloader.collate._targets import LOSS_MASKS
-from omniloader.data._files import endings, find, needs
-from omniloader.data._formats import READERS
+from omniloader.data._files import endings, files_at, find, needs
+from omniloader.data._formats import READERS, TEXT_FORMATS
 from omniloader.data.token_file import TokenFile
 from omniloader.report._code import Data, call, stand_in
 from omniloader.report._measures import wasted_share
@@ -57,14 +57,12 @@ def read_source(args: Namespace) -> tuple[Array, Data]:
 
 
 def _texts(args: Namespace) -> tuple[Array, Data]:
-    keys = _keys(args.file)
-    fields = args.field or [key for key in ("text", "messages") if key in keys]
-    if keys and len(fields) != 1:
-        raise ValueError(f"{args.file}: choose the text or the messages among {keys} with --field")
+    if len(args.field or ()) > 1:
+        raise ValueError("--tokenizer takes one --field, the text or the messages")
     auto = needs("transformers", "text with --tokenizer").AutoTokenizer
     tokenizer = auto.from_pretrained(args.tokenizer)
     eos = False if args.eos is None and tokenizer.eos_token_id is None else args.eos
-    options: dict[str, Any] = {"text": fields[0] if fields else None, "eos": eos}
+    options: dict[str, Any] = {"text": args.field[0] if args.field else None, "eos": eos}
     lines = [
         "from transformers import AutoTokenizer",
         "",
@@ -115,8 +113,9 @@ def _corpus(args: Namespace, lines: list[str], code: str, pad_id: int) -> Data:
 
 
 def _keys(path: str) -> list[Any]:
-    """Return the keys of the first sample, if `Shards` can read one."""
-    if endings(find(path, READERS if os.path.isdir(path) else None)[0])[0] not in READERS:
+    """Return the keys of the first sample, unless the file is a table or an array of lengths."""
+    ending = endings(files_at(find(path)[:1])[0].path)[0]
+    if ending not in READERS or ending in TEXT_FORMATS:
         return []
     first = next(iter(Shards(path)), None)
     return list(first) if isinstance(first, dict) else []

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from omniloader._checks import Array
-from omniloader.data._files import endings, opened
+from omniloader.data._files import File, endings
 from omniloader.report._cells import Style, bare, column_lengths
 from omniloader.report._fields import Path, combined, first_unsound, paths_of, shown, unchosen
 
@@ -37,12 +37,12 @@ class _UnevenError(ValueError):
     """A row has another number of cells than the table."""
 
 
-def read_table(path: str, fields: list[str], header: bool | None, decimal: str | None) -> Array:
+def read_table(file: File, fields: list[str], header: bool | None, decimal: str | None) -> Array:
     """Return lengths of shape `(n, fields)`."""
-    header = False if endings(path)[0] == ".fai" and header is None else header
-    with _lines(path) as lines:
-        delimiter = _delimiter(list(islice(lines, _HEAD)), endings(path)[0])
-    read = partial(_read, path, fields, header, decimal, delimiter)
+    header = False if endings(file.path)[0] == ".fai" and header is None else header
+    with _lines(file) as lines:
+        delimiter = _delimiter(list(islice(lines, _HEAD)), endings(file.path)[0])
+    read = partial(_read, file, fields, header, decimal, delimiter)
     if delimiter in "\t ":
         try:  # an unpaired quote in a transcript must not swallow the rows below it
             return read(csv.QUOTE_NONE)
@@ -52,11 +52,11 @@ def read_table(path: str, fields: list[str], header: bool | None, decimal: str |
 
 
 @contextmanager
-def _lines(path: str) -> Iterator[Iterator[str]]:
+def _lines(file: File) -> Iterator[Iterator[str]]:
     # Other code pages spell digits and delimiters as UTF-8 does, so their letters can be replaced.
     limit = csv.field_size_limit(2**31 - 1)  # a cell may hold a document's tokens
     try:
-        with opened(path) as file, io.TextIOWrapper(file, "utf-8-sig", "replace") as lines:
+        with file.open() as data, io.TextIOWrapper(data, "utf-8-sig", "replace") as lines:
             yield lines
     finally:
         csv.field_size_limit(limit)
@@ -78,19 +78,19 @@ def _delimiter(lines: list[str], ending: str) -> str:
 
 
 def _read(
-    path: str,
+    file: File,
     fields: list[str],
     header: bool | None,
     decimal: str | None,
     delimiter: str,
     quoting: Any,
 ) -> Array:
-    with _lines(path) as lines:
+    with _lines(file) as lines:
         rows = _rows(lines, delimiter, quoting)
         head = [_Row(line, list(map(bare, row))) for line, row in islice(rows, _HEAD)]
         if not head:
             return np.empty(0)
-        start, names = _start(head, fields, header, endings(path)[0] in (".csv", ".tsv"))
+        start, names = _start(head, fields, header, endings(file.path)[0] in (".csv", ".tsv"))
         if start == len(head):
             raise unchosen(head[0].cells)
         first, width = head[start].cells, len(names) or _usual_width(head[start:])

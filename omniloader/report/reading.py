@@ -7,8 +7,8 @@ from typing import Literal
 import numpy as np
 
 from omniloader._checks import Array, one_of
-from omniloader.data._files import endings, find, local_copy, without_query
-from omniloader.data._formats import READERS
+from omniloader.data._files import File, endings, files_at, find, without_query
+from omniloader.data._formats import READERS, TEXT_FORMATS
 from omniloader.report._fields import first_unsound
 from omniloader.report._records import read_records
 from omniloader.report._tables import read_table
@@ -51,15 +51,15 @@ def read_lengths(
     fields, parts = _as_fields(field), []
     if decimal is not None:
         one_of("decimal", decimal, (".", ","))
-    for file in find(os.fspath(path), READERS if os.path.isdir(path) else None):
+    for file in files_at(find(os.fspath(path))):
         try:
             parts.append(_read(file, fields, header, decimal))
         except ImportError:
             raise
         except Exception as error:  # each format's library has errors of its own for a bad file
-            raise ValueError(f"{without_query(file)}: {error}") from error
+            raise ValueError(f"{without_query(file.path)}: {error}") from error
     if not (parts := [part for part in parts if part.size]):
-        raise ValueError(f"{path}: it holds no lengths")
+        raise ValueError(f"{without_query(os.fspath(path))}: it holds no lengths")
     # This is the only copy that is made of a mapped `.npy` file.
     dtype = np.int64 if all(map(_all_whole, parts)) else np.float64
     lengths = np.asarray(np.concatenate(parts, dtype=dtype, casting="unsafe"), order="C")
@@ -75,20 +75,20 @@ def _as_fields(field: object) -> list[str]:
     return [str(each) for each in fields]
 
 
-def _read(path: str, fields: list[str], header: bool | None, decimal: str | None) -> Array:
-    ending = endings(path)[0]
-    if ending != ".npy" and ending not in READERS:
-        return read_table(path, fields, header, decimal)
+def _read(file: File, fields: list[str], header: bool | None, decimal: str | None) -> Array:
+    ending = endings(file.path)[0]
+    if ending in TEXT_FORMATS or ending not in (".npy", *READERS):
+        return read_table(file, fields, header, decimal)
     if header is not None or decimal is not None:
         raise ValueError(f"a {ending} file is not a table of text; leave out header and decimal")
-    return read_records(path, fields) if ending in READERS else _read_npy(path, fields)
+    return read_records(file, fields) if ending in READERS else _read_npy(file.local(), fields)
 
 
 def _read_npy(path: str, fields: list[str]) -> Array:
     if fields:
         raise ValueError("a .npy file has no named fields; leave the field out")
     try:
-        array = np.asarray(np.lib.format.open_memmap(local_copy(path), "r"))
+        array = np.asarray(np.lib.format.open_memmap(path, "r"))
     except Exception as error:
         raise ValueError(
             f"it is not a .npy array of plain numbers, or is damaged: {error}"

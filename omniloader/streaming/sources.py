@@ -2,13 +2,14 @@
 
 import dataclasses
 import json
+import logging
 import os
 import reprlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from functools import cached_property, partial
-from itertools import chain, islice
+from itertools import chain, filterfalse, islice
 from typing import Any, TypeAlias, TypeGuard
 from zlib import crc32
 
@@ -16,8 +17,9 @@ import numpy as np
 
 from omniloader._checks import whole_number
 from omniloader._samples import Key, look_up
-from omniloader.data._files import endings, find, sizes_of, without_query
+from omniloader.data._files import File, endings, files_at, find, is_url, sizes_of, without_query
 from omniloader.data._formats import READERS, read_file
+from omniloader.data._remote import resumed, without_queries
 from omniloader.data._tokenizing import Tokenizing
 from omniloader.streaming._hugging_face import StreamParts, is_stream
 
@@ -33,14 +35,15 @@ class Shards:
         shards: A file, a folder, a pattern or a URL, or a list of them; or a Hugging Face stream.
             With `read`, a list may hold anything, in the same order on every rank.
         read: `read(shard)` yields a shard's samples, the same ones in the same order each time.
-            Without it, a file's ending chooses: JSON Lines, Parquet, Arrow or WebDataset tar.
+            Without it, a file's ending chooses: JSON Lines, Parquet, Arrow, tar, text or CSV.
         columns: The keys of each sample to keep. The default is all, and with `tokenize` none.
         tokenize: A transformers or `tokenizers` tokenizer, or a function from a list of texts to
             their lists of ids. Each sample becomes `{"input_ids": array}`, never truncated.
         text: The key of the text or the chat messages, or a function of the sample. The default
-            is `"text"`, or the sample itself if it is a string.
+            is `"text"` or else `"messages"`, or the sample itself if it is a string.
         eos: The token to add to each text that does not end with it. The default is the
             tokenizer's own, and `False` adds none.
+        assistant_only: Give each chat `assistant_masks`, so that only its answers are targets.
         interleave: The number of shards that are open at once, and give a sample in turn.
         seek: Call `read(shard, start)`, which must leave out the first `start` samples. Without
             it, resuming reads an open shard from its beginning.
@@ -65,6 +68,7 @@ class Shards:
         tokenize: Any = None,
         text: Key | None = None,
         eos: int | bool | None = None,
+        assistant_only: bool = False,
         interleave: int = 4,
         seek: bool = False,
     ) -> None:
@@ -72,29 +76,33 @@ class Shards:
             raise TypeError(f"read must be a function of a shard, got {reprlib.repr(read)}")
         if seek and read is None:
             raise ValueError("seek describes your own read function; the built-in readers seek")
-        if tokenize is None and not (text is None and eos is None):
-            raise ValueError("text and eos have no effect without tokenize")
+        if tokenize is None and (assistant_only or text is not None or eos is not None):
+            raise ValueError("text, eos and assistant_only have no effect without tokenize")
         if isinstance(columns, str):
             raise TypeError(f"columns must be a list of keys, such as [{columns!r}]")
         self.interleave = whole_number("interleave", interleave)
         self.shards: tuple[Any, ...]
         self.sizes: tuple[int, ...] | None = None  # in bytes, where the shards are files
-        if read is None and is_stream(shards):
+        self._files: list[File] = []
+        if from_arrow := read is None and is_stream(shards):
             read = parts = StreamParts(shards)
             self.shards, self.names = tuple(range(parts.count)), parts.names
         elif read is None:
-            self.shards = tuple(file for each in _listed(shards) for file in _files_of(each))
-            self.names, self.sizes = _names(map(without_query, self.shards)), _sizes(self.shards)
-            read, seek = partial(read_file, columns=_stored(columns, tokenize, text)), True
+            self._files = _files_of(_listed(shards))
+            self.shards = tuple(file.path for file in self._files)
+            self.names, self.sizes = _names(self.shards), _known(f.size for f in self._files)
+            from_arrow = any(endings(path)[0] in (".parquet", ".arrow") for path in self.shards)
         else:
             self.shards = tuple(find(os.fspath(shards)) if _is_path(shards) else _listed(shards))
-            self.names = _names(self.shards)
-            if all(_is_path(shard) and os.path.isfile(shard) for shard in self.shards):
-                self.sizes = sizes_of(list(map(os.fspath, self.shards)))
-        self.read, self.seek = read, bool(seek)
-        if columns is not None or tokenize is not None:
-            tokens = None if tokenize is None else Tokenizing(tokenize, eos)
-            self.read, self.seek = _Prepared(read, self.seek, columns or (), tokens, text), True
+            self.names, self.sizes = _names(self.shards), _own_sizes(self.shards)
+        self._read, self._seeks, self._columns = read, seek, columns
+        self._tokens = None
+        if tokenize is not None:
+            self._tokens = Tokenizing(
+                tokenize, text, columns or (), eos, assistant_only, from_arrow
+            )
+        # Whether to ask for a later start: what is passed over is then not read, or not tokenized.
+        self.seek = bool(seek or read is None or tokenize is not None)
 
     def __iter__(self) -> Iterator[Any]:
         """Yield all samples, shard after shard. `list(shards)` makes a small corpus indexed."""
@@ -109,9 +117,17 @@ class Shards:
 
     def samples(self, index: int, start: int = 0, wanted: Wanted | None = None) -> Iterator[Any]:
         """Yield a shard's samples from `start` on. One that is not `wanted` may come as `None`."""
-        if isinstance(self.read, _Prepared):
-            return self.read(self.shards[index], start, wanted)
-        return _from(self.read, self.seek, self.shards[index], start)
+        tokens, columns = self._tokens, self._columns
+        if self._read is None:
+            choose = tokens.needed if tokens else lambda names: columns or names
+            samples = read_file(self._files[index], start, choose)
+        else:
+            samples = resumed(partial(_from, self._read, self._seeks, self.shards[index]), start)
+        if tokens is None:
+            return samples if columns is None else map(partial(_with_only, columns), samples)
+        if wanted is not None:
+            samples = (each if wanted(at) else None for at, each in enumerate(samples, start))
+        return chain.from_iterable(tokens.batches(samples, start))
 
     @cached_property
     def digest(self) -> str:
@@ -120,39 +136,12 @@ class Shards:
         return f"{len(self.shards)} shards, checksum {crc32(names.encode()):08x}"
 
 
-@dataclasses.dataclass(frozen=True)
-class _Prepared:
-    """Reads a shard, keeps some columns, and tokenizes. What it passes over is not tokenized."""
-
-    read: Callable[..., Iterable[Any]]
-    seek: bool
-    columns: Sequence[str]
-    tokens: Tokenizing | None
-    text: Key | None
-
-    def __call__(self, shard: Any, start: int = 0, wanted: Wanted | None = None) -> Iterator[Any]:
-        numbered = enumerate(_from(self.read, self.seek, shard, start), start)
-        pairs: Iterator[tuple[str | None, Any]] = (
-            (None, None)
-            if sample is None or (wanted and not wanted(at))
-            else self._parts(at, sample)
-            for at, sample in numbered
-        )
-        for ids, kept in self.tokens.each(pairs) if self.tokens else pairs:
-            yield kept if ids is None else {**kept, "input_ids": ids}
-
-    def _parts(self, position: int, sample: Any) -> tuple[str | None, Any]:
-        """Return a sample's text and the columns that it keeps."""
-        key = "text" if self.text is None and not isinstance(sample, str) else self.text
-        try:
-            kept = {column: look_up(column, sample) for column in self.columns}
-            return self.tokens.text_of(look_up(key, sample)) if self.tokens else None, kept
-        except ValueError as error:  # this runs a batch ahead of the loader's own position
-            raise ValueError(f"sample {position}: {error}") from error
+def _from(read: Any, seeks: bool, shard: Any, start: int) -> Iterable[Any]:
+    return read(shard, start) if seeks else islice(read(shard), start, None)
 
 
-def _from(read: Any, seek: bool, shard: Any, start: int) -> Iterator[Any]:
-    yield from read(shard, start) if seek else islice(read(shard), start, None)
+def _with_only(columns: Sequence[str], sample: Any) -> Any:
+    return None if sample is None else {column: look_up(column, sample) for column in columns}
 
 
 def as_shards(source: Any, presharded: bool) -> Shards:
@@ -207,45 +196,46 @@ def _listed(shards: Any) -> tuple[Any, ...]:
     return listed
 
 
-def _files_of(shard: Any) -> list[str]:
-    if not _is_path(shard):
-        raise TypeError(f"the shard {reprlib.repr(shard)} is not a path; pass read= to read it")
-    files = find(os.fspath(shard), READERS)
-    for file in files:
-        if endings(file)[0] not in READERS:
+def _files_of(shards: Sequence[Any]) -> list[File]:
+    for shard in filterfalse(_is_path, shards):
+        raise TypeError(f"the shard {_names([shard])[0]} is not a path; pass read= to read it")
+    files = files_at([path for shard in shards for path in find(os.fspath(shard))])
+    for path, size, _ in files:
+        if endings(path)[0] not in READERS:
             raise ValueError(
-                f"{without_query(file)} does not end in {', '.join(READERS)}; pass read= to read "
+                f"{without_query(path)} does not end in {', '.join(READERS)}; pass read= to read "
                 "it, or use TokenFile for a file of tokens"
             )
+        if size == 0 and endings(path)[1]:
+            raise ValueError(f"{without_query(path)} is cut short: it has 0 bytes")
     return files
 
 
-def _sizes(files: Sequence[str]) -> tuple[int, ...] | None:
-    sizes = sizes_of(files)
-    for file, size in zip(files, sizes or (), strict=False):
-        if not size and endings(file)[1]:  # decompressors take it for a file without samples
-            raise ValueError(f"{without_query(file)} is cut short: it has 0 bytes")
-    return sizes
+def _own_sizes(shards: Sequence[Any]) -> tuple[int, ...] | None:
+    """Return the sizes of shards that the user's function reads, if they are files."""
+    if not all(_is_path(s) and (is_url(os.fspath(s)) or os.path.isfile(s)) for s in shards):
+        return None
+    try:
+        return _known(sizes_of(list(map(os.fspath, shards))))
+    except Exception as error:  # only that function may have the credentials, or know the scheme
+        message = "the shards are dealt by number, since their sizes are not known: %s"
+        logging.getLogger("omniloader").warning(message, without_queries(str(error)))
+        return None
 
 
-def _stored(columns: Sequence[str] | None, tokenize: Any, text: Key | None) -> list[str] | None:
-    """Return the columns that have to be read from a file, or `None` for all."""
-    if tokenize is None:
-        return None if columns is None else list(columns)
-    return list({text or "text", *(columns or ())}) if isinstance(text, str | None) else None
+def _known(sizes: Iterable[Any]) -> tuple[int, ...] | None:
+    return None if None in (found := tuple(sizes)) else found
 
 
 def _names(shards: Iterable[Any]) -> tuple[str, ...]:
     names, seen = [], Counter[str]()
     for shard in shards:
         if _is_path(shard):
-            whole = os.fspath(shard)
-            name = without_query(whole)
+            name = without_query(os.fspath(shard))
         else:
-            whole = json.dumps(shard, default=_lasting_name, skipkeys=True)
-            name = whole[:200]  # it may hold the samples themselves
-        if name != whole:
-            name += f"... (checksum {crc32(whole.encode()):08x})"
+            name = without_queries(json.dumps(shard, default=_lasting_name, skipkeys=True))
+            if len(name) > 200:  # it may hold the samples themselves
+                name = f"{name[:200]}... (checksum {crc32(name.encode()):08x})"
         seen[name] += 1
         names.append(name if seen[name] == 1 else f"{name} (copy {seen[name]})")
     return tuple(names)

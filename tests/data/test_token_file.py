@@ -26,6 +26,7 @@ def test_megatrons_pair_gives_its_sequences(ending):
 def test_a_url_is_downloaded():
     with served(ROOT / "tests/fixtures") as url:
         assert documents(TokenFile(f"{url}/megatron.bin")) == SEQUENCES
+        assert documents(TokenFile(f"{url}/megatron.bin?signature=a.bin")) == SEQUENCES
 
 
 @pytest.mark.parametrize("save", [np.ndarray.tofile, lambda array, path: np.save(path, array)])
@@ -35,6 +36,40 @@ def test_a_flat_file_is_cut_after_each_end_token(tmp_path, monkeypatch, save, re
     expected = [[70_000, 9], [9], [1, 2, 3, 4, 5, 9], *rest]
     save(np.concatenate(expected).astype("uint32"), tmp_path / "a.npy")
     assert documents(TokenFile(tmp_path / "a.npy", dtype="uint32", eos=9)) == expected
+
+
+@pytest.mark.parametrize(("magic", "dtype"), [(20240520, "uint16"), (20240801, "uint32")])
+def test_the_header_of_llm_c_is_not_tokens(tmp_path, magic, dtype):
+    header, path = np.zeros(256, "int32"), tmp_path / "a.bin"
+    header[:3] = magic, 1, 5
+    path.write_bytes(header.tobytes() + np.array([5, 6, 0, 7, 0], dtype).tobytes())
+    assert documents(TokenFile(path, dtype=dtype, eos=0)) == [[5, 6, 0], [7, 0]]
+    with pytest.raises(ValueError, match=f"5 tokens of {dtype}"):
+        TokenFile(path, dtype="uint8", eos=0)
+    path.write_bytes(path.read_bytes()[:-4])
+    with pytest.raises(ValueError, match="cut short"):
+        TokenFile(path, dtype=dtype, eos=0)
+
+
+@pytest.mark.parametrize("vocabulary", [4, 256, 50_257, 262_144])
+def test_tokens_of_another_width_are_refused(tmp_path, vocabulary):
+    tokens, path = np.random.RandomState(0).randint(0, vocabulary, 1000), tmp_path / "a.bin"
+    types = ["uint32", "int64"] + ["uint16"] * (vocabulary < 2**16)
+    for stored in types:
+        tokens.astype(stored).tofile(path)
+        assert TokenFile(path, dtype=stored, eos=int(tokens[9])).lengths.sum() == 1000
+        for other in {"uint16", "uint32"} - {stored}:
+            if stored != "uint16" or vocabulary > 256:
+                with pytest.raises(ValueError, match=r"its type is (wider|narrower)"):
+                    TokenFile(path, dtype=other, eos=int(tokens[9]) % 2**16)
+
+
+def test_tokens_that_the_index_does_not_list_are_an_error(tmp_path):
+    shutil.copytree(ROOT / "tests/fixtures", tmp_path, dirs_exist_ok=True)
+    with (tmp_path / "megatron.bin").open("ab") as file:
+        file.write(b"\7\0")
+    with pytest.raises(ValueError, match="has 20 bytes, but its index lists 18"):
+        TokenFile(tmp_path / "megatron")
 
 
 def test_a_worker_is_not_sent_the_tokens(tmp_path):

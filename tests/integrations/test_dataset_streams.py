@@ -1,6 +1,8 @@
 """Hugging Face streams, saved datasets and tokenizers as sources."""
 
+import gc
 import json
+import warnings
 from collections import Counter
 from functools import partial
 from itertools import islice
@@ -150,7 +152,8 @@ def test_it_can_be_mixed_with_an_indexed_dataset(dataset):
     assert {row["id"] for row in flat(islice(stream(mix), 99))} == set(range(-1, 80))
 
 
-def test_a_saved_dataset_is_read_without_the_cache_files_in_its_folder(tmp_path):
+def test_a_saved_dataset_is_read_without_the_stale_shards_and_caches_in_its_folder(tmp_path):
+    Dataset.from_list(ROWS[:9]).save_to_disk(tmp_path, num_shards=4)
     Dataset.from_list(ROWS).save_to_disk(tmp_path, num_shards=3)
     Dataset.load_from_disk(tmp_path).map(doubled)
     assert list(tmp_path.glob("cache-*.arrow"))
@@ -160,7 +163,7 @@ def test_a_saved_dataset_is_read_without_the_cache_files_in_its_folder(tmp_path)
 
 def tokenized(rows, **options):
     source = Shards(Dataset.from_list(rows).to_iterable_dataset(), **options)
-    return [sample["input_ids"].tolist() for sample in source.read(0, 0)]
+    return [sample["input_ids"].tolist() for sample in source]
 
 
 @pytest.mark.parametrize(
@@ -180,9 +183,16 @@ def test_a_transformers_tokenizer_gives_its_own_ids_and_one_end_token(name, opti
     assert found == [ids + added for ids in tokenizer(texts, verbose=False)["input_ids"]]
 
 
-def test_chat_messages_go_through_the_template():
-    tokenizer = AutoTokenizer.from_pretrained("google-t5/t5-small")
-    tokenizer.chat_template = "{% for m in messages %}{{ m.role }}: {{ m.content }}{% endfor %}"
-    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
-    expected = tokenizer.apply_chat_template(chat, return_dict=True)["input_ids"]
-    assert tokenized([{"messages": chat}], tokenize=tokenizer, text="messages") == [expected]
+@pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.tsv"])
+def test_text_and_tables_are_read_as_datasets_reads_them(tmp_path, monkeypatch, name):
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    mark = "\t" if name == "a.tsv" else ","
+    lines = 'id,text,ok,x\r\n1,"a,\n""b""",True,1.5\n\n2,NA,False,\n3, 7,True,2'.replace(",", mark)
+    (tmp_path / name).write_bytes(lines.encode())
+    kind, options = ("text", {}) if name == "a.txt" else ("csv", {"sep": mark})
+    options |= {"data_files": str(tmp_path / name), "cache_dir": str(tmp_path / "cache")}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # datasets leaves the file open
+        expected = list(load_dataset(kind, split="train", **options))
+        gc.collect()
+    assert list(Shards(tmp_path / name)) == expected

@@ -5,7 +5,10 @@ import gzip
 import io
 import json
 import lzma
+import re
 import sys
+import tarfile
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -18,7 +21,7 @@ import zstandard
 from webdataset.tariterators import group_by_keys, tar_file_expander
 
 from omniloader import Budget, DynamicCollator, Packs, Shards, StreamLoader
-from tests.file_server import Plain, served
+from tests.file_server import served
 from tests.helpers import flat
 
 ROWS = [
@@ -50,6 +53,22 @@ def zstd_frames(rows):
     return zstandard.compress(lines(rows[:9]) + b"\n") + zstandard.compress(lines(rows[9:]))
 
 
+def long_window(data):
+    """As `zstd --long=31` writes a stream."""
+    options = zstandard.ZstdCompressionParameters(window_log=31)
+    compressor = zstandard.ZstdCompressor(compression_params=options).compressobj()
+    return compressor.compress(data) + compressor.flush()
+
+
+def parquet(path, rows):
+    pq.write_table(pa.Table.from_pylist(rows), path, 16)
+
+
+def gzipped(write, path, rows):
+    write(path, rows)
+    path.write_bytes(gzip.compress(path.read_bytes()))
+
+
 WRITERS = {
     "a.jsonl": lambda path, rows: path.write_bytes(lines(rows)),
     "windows.NDJSON": lambda path, rows: path.write_bytes(
@@ -61,7 +80,11 @@ WRITERS = {
     "a.jsonl.xz": lambda path, rows: path.write_bytes(lzma.compress(lines(rows))),
     "array.json": lambda path, rows: path.write_text(json.dumps(rows)),
     "pretty.json": lambda path, rows: path.write_text(json.dumps(rows, indent=1)),
-    "a.parquet": lambda path, rows: pq.write_table(pa.Table.from_pylist(rows), path, 16),
+    "a.parquet": parquet,
+    "pandas.parquet.gz": parquet,
+    "gzip.parquet.gz": partial(gzipped, parquet),
+    "long.jsonlines.zst": lambda path, rows: path.write_bytes(long_window(lines(rows))),
+    "gzip.tar": partial(gzipped, tar),
     "stream.arrow": lambda path, rows: arrow(pa.ipc.new_stream, path, rows),
     "file.arrow": lambda path, rows: arrow(pa.ipc.new_file, path, rows),
     "a.tar": tar,
@@ -77,7 +100,7 @@ def written(folder, name, rows=ROWS):
 
 def samples(source, start=0):
     """Return the source's samples, with arrays as lists."""
-    found = flat(source.read(shard, start) for shard in source.shards)
+    found = flat(source.samples(shard, start) for shard in range(len(source.shards)))
     return [{k: v.tolist() if hasattr(v, "tolist") else v for k, v in s.items()} for s in found]
 
 
@@ -88,7 +111,7 @@ def as_webdataset_reads(path, url):
 
 @pytest.mark.parametrize("name", WRITERS)
 def test_a_file_reads_as_its_library_reads_it(tmp_path, monkeypatch, name):
-    monkeypatch.setattr("omniloader.data._files._ONE_REQUEST", 0)  # as a large file is read
+    monkeypatch.setattr("omniloader.data._files.BLOCK", 999)  # as a large file is read
     path = written(tmp_path, name)
     with served(tmp_path) as url:
         for place in (tmp_path, url):
@@ -99,24 +122,50 @@ def test_a_file_reads_as_its_library_reads_it(tmp_path, monkeypatch, name):
                 assert samples(source, start) == expected[start:]
 
 
-def test_a_server_without_ranges_serves_small_files_and_cached_ones(tmp_path, monkeypatch):
-    rows = [{"noise": np.random.bytes(99_999)}]
-    written(tmp_path, "a.parquet", rows)
-    with served(tmp_path, Plain) as url:
-        assert samples(Shards(f"{url}/*.parquet")) == rows
-        monkeypatch.setattr("omniloader.data._files._ONE_REQUEST", 0)
-        assert samples(Shards(f"simplecache::{url}/*.parquet")) == rows
-        with pytest.raises(ValueError, match="range requests"):
-            samples(Shards(f"{url}/a.parquet"))
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", 'é a\u2028b \n\n"c",d'),
+        ("a.csv", 'id,text,score\n1,"a,\n""b""",0.5\n\n2,,\n3,7,2\n'),
+        ("a.tsv", "id\ttext\n1\ta, b; c\n"),
+    ],
+)
+def test_text_and_tables_read_the_same_however_they_were_saved(tmp_path, name, content):
+    expected = {
+        "a.txt": [{"text": "é a\u2028b "}, {"text": ""}, {"text": '"c",d'}],
+        "a.csv": [
+            {"id": 1, "text": 'a,\n"b"', "score": 0.5},
+            {"id": 2, "text": None, "score": None},
+            {"id": 3, "text": "7", "score": 2},
+        ],
+        "a.tsv": [{"id": 1, "text": "a, b; c"}],
+    }[name]
+    windows = "\ufeff" + re.sub('\n(?!"")', "\r\n", content)
+    semicolons = re.sub(',(?!\n"")', ";", content) if name == "a.csv" else content
+    for data in (content.encode(), windows.encode(), gzip.compress(semicolons.encode())):
+        (tmp_path / name).write_bytes(data)
+        assert (samples(Shards(tmp_path)), samples(Shards(tmp_path), 1)) == (expected, expected[1:])
 
 
-def test_a_signature_is_not_part_of_a_name(tmp_path):
-    written(tmp_path, "a.parquet")
-    with served(tmp_path) as url:
-        source = Shards(f"{url}/a.parquet?signature=secret")
-        assert (source.names, samples(source)) == ((f"{url}/a.parquet",), ROWS)
-        with pytest.raises(FileNotFoundError, match=r"b\.parquet"):
-            Shards(f"{url}/b.parquet")
+def test_a_tables_text_stays_text_and_its_columns_never_shift(tmp_path, monkeypatch):
+    monkeypatch.setattr("omniloader.data._formats._CSV_ROWS", 2)
+    (tmp_path / "a.csv").write_text("id,text\n1,a\n2,b\n3,007\n")
+    assert samples(Shards(tmp_path), 2) == [{"id": 3, "text": "007"}]
+    for rows in ("1,a,b\n", "1,a\n2,b\n3,c,d\n"):
+        (tmp_path / "a.csv").write_text("id,text\n" + rows)
+        with pytest.raises(RuntimeError, match=r"a\.csv.*(more cells|Expected 2 fields)"):
+            list(Shards(tmp_path))
+
+
+def test_a_damaged_header_inside_a_tar_is_not_its_end(tmp_path):
+    path = written(tmp_path, "a.tar")
+    with tarfile.open(path) as archive:
+        at = archive.getmembers()[40].offset
+    whole = path.read_bytes()
+    for damage in (b"x" * 512, bytes(512)):
+        path.write_bytes(whole[:at] + damage + whole[at + 512 :])
+        with pytest.raises(RuntimeError, match=f"damaged at byte {at}"):
+            list(Shards(path))
 
 
 @pytest.mark.parametrize("kind", [pa.list_, pa.large_list, lambda item: pa.list_(item, 2)])
@@ -124,7 +173,7 @@ def test_lists_of_numbers_are_views(tmp_path, kind):
     ids = pa.array([[1, 2], [3, 4], [5, 6]], kind(pa.uint16()))
     pq.write_table(pa.table({"ids": ids, "holes": [[1, None], [2], []]}), tmp_path / "a.parquet")
     source = Shards(tmp_path)
-    first, second, _ = source.read(source.shards[0], 0)
+    first, second, _ = source
     assert (first["ids"].dtype, first["holes"]) == (np.uint16, [1, None])
     assert first["ids"].base is second["ids"].base is not None
     assert samples(source, 2) == [{"ids": [5, 6], "holes": []}]
@@ -157,6 +206,7 @@ def test_files_are_found_in_a_fixed_order(tmp_path):
     (folder / ".hidden.jsonl").touch()
     for source in (folder, tmp_path / "**/*.jsonl", folder / "{08..10}.jsonl", sorted(paths)):
         assert Shards(source).shards == tuple(sorted(paths))
+    assert Shards(folder / "{10,{08..09}}.jsonl").shards == tuple(paths)
     assert Shards([paths[0], tmp_path / "*/0*"]).shards == tuple(paths)
     assert Shards(tmp_path / "*/*.md", open).names == (str(folder / "README.md"),)
 
@@ -167,9 +217,16 @@ def test_files_are_found_in_a_fixed_order(tmp_path):
         ([], "*.jsonl", r"no file matches .*\*\.jsonl"),
         ([], "a.jsonl", r"no file is named .*a\.jsonl"),
         (["0.jsonl"], "{0..1}.jsonl", r"no file is named .*1\.jsonl"),
-        (["a.md"], "", "holds no file that ends in .jsonl"),
-        (["a.csv"], "*", r"a\.csv does not end in .*pass read="),
-        (["a.jsonl", "a.parquet"], "", "both .jsonl and .parquet"),
+        (["a.md"], "", "holds no data file"),
+        (["a.xml"], "*", r"a\.xml does not end in .*pass read="),
+        (
+            ["a.jsonl", "a.parquet"],
+            "",
+            r"kinds of file, such as a.jsonl and a.parquet.*/\*\.jsonl'",
+        ),
+        (["a.jsonl", "b.jsonl.1"], "", "kinds of file"),
+        (["test-0.parquet", "train-0.parquet"], "", r"splits.*/\*train\*\.parquet'"),
+        (["a.json.gz", "c4_validation.json.gz"], "", "several splits"),
         (["a.jsonl", "test/b.jsonl"], "", "other folders, such as .*test"),
         (["empty.jsonl.gz"], "", r"empty\.jsonl\.gz is cut short"),
     ],
@@ -180,6 +237,22 @@ def test_files_that_are_missing_or_unclear_are_refused(tmp_path, files, source, 
         (tmp_path / file).touch()
     with pytest.raises((FileNotFoundError, ValueError), match=message):
         Shards(tmp_path / source)
+
+
+def test_a_folder_of_sparks_may_be_named_as_a_file(tmp_path):
+    folder = tmp_path / "out.parquet"
+    folder.mkdir()
+    parquet(folder / "part-0-latest.snappy.parquet", ROWS[:9])
+    parquet(folder / "part-1-contest.snappy.parquet", ROWS[9:])
+    (folder / "_SUCCESS").touch()
+    with served(tmp_path) as url:
+        for source in (
+            folder,
+            tmp_path / "*.parquet",
+            tmp_path / "**/*.parquet",
+            f"{url}/out.parquet",
+        ):
+            assert samples(Shards(source)) == ROWS
 
 
 def test_every_shard_has_a_lasting_name_of_its_own():

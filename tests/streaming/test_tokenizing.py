@@ -2,9 +2,9 @@ import pickle
 
 import pytest
 import tokenizers
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from omniloader import Shards
+from omniloader import Budget, Loader, Shards
 
 ROWS = [{"text": "a " * 300, "id": 0}, {"text": "b end", "id": 1}, {"text": "", "id": 2}]
 
@@ -13,14 +13,53 @@ def codes(texts):
     return [list(text.encode()) for text in texts]
 
 
+def first_only(texts):
+    return codes(texts[:1])
+
+
 def tokenized(rows, start=0, **options):
     source = pickle.loads(pickle.dumps(Shards([rows], iter, **options)))
-    return [each | {"input_ids": each["input_ids"].tolist()} for each in source.read(rows, start)]
+    return [each | {"input_ids": each["input_ids"].tolist()} for each in source.samples(0, start)]
+
+
+def words():
+    tokenizer = Tokenizer(models.WordLevel({"end": 0, "a": 1, "b": 2, "start": 3}))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    return tokenizer
+
+
+def test_a_text_that_has_its_start_or_end_token_gets_no_second():
+    tokenizer = words()
+    tokenizer.post_processor = processors.TemplateProcessing(
+        "start $A end", special_tokens=[("start", 3), ("end", 0)]
+    )
+    found = tokenized(["a a", "start a a", "start a a end"], tokenize=tokenizer, eos=0)
+    assert found == [{"input_ids": [3, 1, 1, 0]}] * 3
+
+
+@pytest.mark.parametrize(
+    ("bad", "cause"),
+    [({"text": "a \ud83d"}, "surrogates not allowed"), ({"text": "c"}, "UNK"), ({}, "no key")],
+)
+def test_an_error_comes_at_its_own_sample(bad, cause):
+    rows = [{"text": "a b"}] * 3000 + [bad] + [{"text": "a"}] * 50
+    source, found = Shards([rows], iter, tokenize=words(), eos=0), []
+    with pytest.raises(RuntimeError, match=f"sample 3000: .*{cause}"):
+        found.extend(source)
+    assert len(found) == 3000
+    with pytest.raises(RuntimeError, match=f"position 3000 .*{cause}"):
+        list(Loader(source, Budget(99), pad_id=0))
+
+
+def test_a_null_text_is_left_out_and_keeps_its_place():
+    source = Shards([[{"text": None}, *ROWS]], iter, tokenize=codes, eos=0, columns=[])
+    assert [each is None for each in source] == [True, False, False, False]
+    with pytest.warns(UserWarning, match="position 0"):
+        assert sum(len(batch["input_ids"]) for batch in Loader(source, Budget(999), pad_id=0)) == 3
 
 
 def test_a_tokenizer_that_truncates_and_pads_does_neither_and_is_left_as_it_was():
-    tokenizer = Tokenizer(models.WordLevel({"end": 0, "a": 1, "b": 2}))
-    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer = words()
     if is_old := hasattr(tokenizer, "enable_truncation"):  # before tokenizers 1.0
         tokenizer.enable_truncation(128)
         tokenizer.enable_padding(length=128, pad_id=7)
@@ -70,8 +109,9 @@ def test_many_texts_are_tokenized_at_once_and_none_that_is_passed_over():
         (ROWS, {"text": "text"}, "no effect without tokenize"),
         (ROWS, {"columns": "id"}, "a list of keys"),
         (ROWS, {"tokenize": set, "eos": 0, "text": "id"}, "sample 0: 0 is neither text nor"),
-        (["a", "a"], {"tokenize": set, "eos": 0}, "a list of ids for each of its 2 texts"),
-        ([*ROWS, {"text": None}], {"tokenize": codes, "eos": 0}, "sample 3: None is neither"),
+        (["a", "a"], {"tokenize": first_only, "eos": 0}, "a list of ids for each of its 2 texts"),
+        (ROWS, {"assistant_only": True}, "no effect without tokenize"),
+        (ROWS, {"tokenize": codes, "eos": 0, "assistant_only": True}, "with a chat template"),
         ([{"text": [{"role": "user"}]}], {"tokenize": codes, "eos": 0}, "no chat template"),
     ],
 )
