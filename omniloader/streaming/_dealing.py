@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from zlib import crc32
 
 from omniloader._core.seeding import epoch_seed, permutation
+from omniloader._state.stream_tables import RING, Listing
 
-RING = 2**32
 _GOLDEN = 2654435769  # RING over the golden ratio: its multiples spread evenly round the ring
 
 
@@ -25,10 +25,9 @@ class Part(NamedTuple):
     source: int
     shard: int
     start: int = 0
-    stride: int = 1  # more than 1 only after a state of format 1
+    stride: int = 1
     low: int = 0
     high: int = RING
-    anchor: float = -1  # the tokens of the last sample read, by which a resume notices a change
 
     @property
     def is_shared(self) -> bool:
@@ -41,43 +40,39 @@ class Part(NamedTuple):
         return is_ahead & (self.low <= point) & (point < self.high)
 
 
-class Listing(NamedTuple):
-    """What a state knows of a source: its name, and its shards' names and sizes."""
-
-    name: str
-    shards: Sequence[str]
-    sizes: Sequence[int] | None
-
-    def size(self, shard: int) -> float:
-        return max(self.sizes[shard], 1) if self.sizes else 1
-
-
 @dataclass(frozen=True)
 class Dealer:
-    """Deals the sources' shards to `lanes`, lap after lap. Without a `seed` they stay in order."""
+    """Deals shards to `lanes`, cycle by cycle. Without a `seed` they keep their order."""
 
     listings: Sequence[Listing]
     lanes: range
     seed: int | None
     epoch: int
 
-    def order(self, source: int, lap: int, count: int) -> Sequence[int]:
+    def order(self, source: int, cycle: int, count: int) -> Sequence[int]:
         if self.seed is None or count < 2:
             return range(count)
-        purpose = f"lap {lap} of source {self.listings[source].name}"
+        purpose = f"lap {cycle} of source {self.listings[source].name}"  # saved runs depend on it
         return permutation(count, epoch_seed(self.seed, self.epoch, purpose)).tolist()
 
-    def lap(self, source: int, lap: int) -> list[Part]:
+    def cycle(self, source: int, cycle: int) -> list[Part]:
         """Return every lane's parts of one reading of a source."""
         listing = self.listings[source]
-        order = self.order(source, lap, len(listing.shards))
+        order = self.order(source, cycle, len(listing.shards))
         # The lanes take turns to be first, so that each meets every sample of a tiny source.
-        first = lap if self.seed is None else lap + self.epoch + crc32(listing.name.encode())
+        first = cycle if self.seed is None else cycle + self.epoch + crc32(listing.name.encode())
         first %= len(self.lanes)
         parts = [Part(0, source, shard) for shard in order]
-        return deal(
-            parts, list(map(listing.size, order)), [*self.lanes[first:], *self.lanes[:first]]
-        )
+        return deal(parts, self.sizes(parts), [*self.lanes[first:], *self.lanes[:first]])
+
+    def sizes(self, parts: Sequence[Part]) -> list[float]:
+        """Return the sizes of `parts`. How much is left of a begun one is unknown: say half."""
+        sizes = []
+        for _, source, shard, start, stride, low, high in parts:
+            known = self.listings[source].sizes
+            whole = max(known[shard], 1) if known else 1
+            sizes.append(whole * (high - low) / RING / stride / (1 + (start > 0)))
+        return sizes
 
 
 def deal(parts: Sequence[Part], sizes: Sequence[float], lanes: Sequence[int]) -> list[Part]:

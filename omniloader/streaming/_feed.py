@@ -2,62 +2,54 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from omniloader._checks import WarnOnce
 from omniloader._core.plan import field_sum
 from omniloader._core.policies import Buckets
 from omniloader._run.feed import Feed, Job
 from omniloader._run.ranks import World
 from omniloader._run.settings import Settings
-from omniloader.streaming._backlog import COUNTS, Backlog
+from omniloader._state.stream_tables import COUNTS, Progress
 from omniloader.streaming._dealing import Part
 from omniloader.streaming._hugging_face import is_stream
 from omniloader.streaming._place import Start, StreamPlace
 from omniloader.streaming._queue import StreamQueue
 from omniloader.streaming._reading import Reading
+from omniloader.streaming._resuming import restore, save
 from omniloader.streaming._setup import Lanes, Setup, describe
-from omniloader.streaming._state import restore, save
 from omniloader.streaming._windows import Window, pieces_of
 from omniloader.streaming.mix import Mix
-from omniloader.streaming.sources import as_shards, former_shards
+from omniloader.streaming.sources import as_shards
+
+_WINDOW = 10_000
+# All lanes read a window before the first step. Below the least, batches get noticeably emptier.
+_ALL_WINDOWS, _LEAST_WINDOW = 40_000, 1_000
 
 
 def stream_feed(settings: Settings) -> Callable[[World], Feed]:
     """Check a loader's settings, and return the function that gives a rank its feed."""
-    source, presharded, num_readers = settings.data, settings.presharded, settings.num_readers
-    mix = source if isinstance(source, Mix) else None
-    sources = mix.sources if mix else {0: source}
-    setup = Setup(
-        tuple(sources),
-        tuple(as_shards(each, presharded) for each in sources.values()),
-        tuple(None if presharded else former_shards(each) for each in sources.values()),
-        mix,
-        settings.policy,
-        settings.length,
-        settings.group_by,
-        settings.same_group,
-        settings.window or 10_000,
-        settings.shuffle,
-        settings.seed,
-        settings.tail,
-        presharded,
-    )
+    remedy = "set the size of a step with grid_size"
+    settings.refuse(("step_size", "step_tokens"), f"on a stream; {remedy}")
+    settings.refuse(("sampler", "together", "apart"), "on a stream")
+    mix = settings.data if isinstance(settings.data, Mix) else None
+    given = mix.sources if mix else {0: settings.data}
+    sources = tuple(as_shards(each, settings.presharded) for each in given.values())
+    same = ("policy", "length", "group_by", "same_group", "shuffle", "seed", "tail", "presharded")
+    lane, window = Lanes(1, range(1), range(1)), settings.window or _WINDOW
+    setup = Setup(given, sources, mix, lane, window, **{n: getattr(settings, n) for n in same})
     _check(setup)
-    if num_readers > sum(setup.widths):
+    if settings.num_readers > sum(setup.widths):
         warnings.warn(
-            f"num_readers={num_readers}, but only {sum(setup.widths)} can start, one for each open "
-            "shard; use Shards with more shards and a larger interleave",
-            stacklevel=3,
+            f"num_readers={settings.num_readers}, but only {sum(setup.widths)} can start, one for "
+            "each open shard; use Shards with more shards and a larger interleave",
+            stacklevel=6,
         )
-    # A Hugging Face stream would shuffle its shards anew, and the loader has dealt them already.
-    told = [each for each in sources.values() if hasattr(each, "set_epoch") and not is_stream(each)]
-    return partial(
-        StreamFeed, setup, told, settings.grid_size, num_readers, settings.context, settings.timeout
-    )
+    return partial(StreamFeed, settings, setup)
 
 
 @dataclass(frozen=True)
@@ -75,118 +67,81 @@ class _Fetch:
         return describe(source if self.is_mix else None, shard, position)
 
 
-@dataclass(frozen=True, eq=False)
 class StreamFeed:
-    """One rank's lanes of a stream. The sources in `told` are told each epoch."""
-
-    setup: Setup
-    told: list[Any]
-    grid_size: int | None
-    num_readers: int
-    context: Any
-    timeout: float
-    world: World
-    warned: set[str] = field(default_factory=set)
-
-    def __post_init__(self) -> None:
-        if (self.grid_size or 0) % self.world.num_replicas:
-            raise ValueError(
-                f"grid_size={self.grid_size} must be a multiple of the number of ranks, "
-                f"{self.world.num_replicas}"
-            )
-
-    @property
-    def seed(self) -> int:
-        return self.setup.seed
+    """One rank's lanes of a stream."""
 
     size = None
 
-    @property
-    def per_step(self) -> int:
-        return len(self.lanes.own)
-
-    def confirm(self, place: StreamPlace) -> None:
-        """Do nothing: the ranks compare their runs before the first round."""
-
-    @property
-    def endless(self) -> bool:
-        return self.setup.endless
-
-    @property
-    def uneven(self) -> bool:
-        return self.setup.tail == "uneven"
-
-    @property
-    def fetch(self) -> _Fetch:
-        return _Fetch(self.setup.mix is not None)
-
-    @property
-    def lanes(self) -> Lanes:
-        ranks, rank, _ = self.world
-        total = self.grid_size or ranks
-        own = range(rank * total // ranks, (rank + 1) * total // ranks)
-        is_alone = self.uneven or (self.endless and len(self.world.members) != ranks)
-        return Lanes(total, own, own if is_alone else range(total))
+    def __init__(self, settings: Settings, setup: Setup, world: World) -> None:
+        ranks, rank, _ = world
+        total = settings.grid_size or ranks
+        if total % ranks:
+            raise ValueError(
+                f"grid_size={total} must be a multiple of the number of ranks, {ranks}"
+            )
+        self.world, self.seed, self.per_step = world, setup.seed, total // ranks
+        self.endless, self.uneven = setup.endless, setup.tail == "uneven"
+        self.fetch = _Fetch(setup.mix is not None)
+        own = range(rank * self.per_step, (rank + 1) * self.per_step)
+        is_alone = self.uneven or (self.endless and len(world.members) != ranks)
+        lanes = Lanes(total, own, own if is_alone else range(total))
+        batch = setup.policy.batch_size if isinstance(setup.policy, Buckets) else 0
+        window = min(_WINDOW, max(_ALL_WINDOWS // total, _LEAST_WINDOW, 10 * batch))
+        self._setup = replace(setup, lanes=lanes, window=settings.window or window)
+        self._settings, self._warn = settings, WarnOnce()
 
     def first_place(self, epoch: int | None = None, before: StreamPlace | None = None) -> Start:
-        lanes = self.lanes
-        backlog = Backlog.blank(lanes.party, len(self.setup.sources))
+        setup = before.setup if before else self._setup
+        progress = Progress.blank(setup.lanes.linked, len(setup.sources))
         if before:
-            tallies = before.start().backlog.of(lanes.party).tallies
-            rows = np.isin(backlog.tallies["lane"], tallies["lane"])
-            for name in COUNTS:
-                backlog.tallies[name][rows] = tallies[name]
-        return Start(epoch or 0, 0, False, backlog)
+            progress.totals[list(COUNTS)] = before.start().progress.totals[list(COUNTS)]
+        return Start(setup, epoch or 0, 0, False, progress)
 
     def open(self, place: StreamPlace) -> StreamQueue:
-        lanes, (ranks, _, _), members = self.lanes, self.world, self.world.members
-        if lanes.party != lanes.own and len(members) != ranks:
+        setup, ranks, members = self._setup, self.world.num_replicas, self.world.members
+        if setup.lanes.talks and len(members) != ranks:
             has = f"the group has {len(members)}" if members else "there is no process group"
             raise RuntimeError(
-                f"tail={self.setup.tail!r} needs a process group of {ranks} ranks, but {has}; call "
+                f"tail={setup.tail!r} needs a process group of {ranks} ranks, but {has}; call "
                 "torch.distributed.init_process_group(), pass the data-parallel ranks as group=, "
                 "or use tail='uneven'"
             )
-        for source in self.told:  # before the readers start, and copy it
-            source.set_epoch(place.epoch)
-        queue = StreamQueue(self.setup, self.world, lanes, place.start(), self.timeout, self.warned)
-        queue.start_readers(self.num_readers, self.context)
-        return queue
+        for source in setup.given.values():  # before the readers start, and copy it
+            # A Hugging Face stream would shuffle its shards anew, and they are dealt already.
+            if hasattr(source, "set_epoch") and not is_stream(source):
+                source.set_epoch(place.epoch)
+        return StreamQueue(place.start(), self._settings, self.world, self._warn)
+
+    def confirm(self, place: StreamPlace) -> None:
+        """Do nothing: the ranks compare their runs before the first round."""
 
     def length(self, place: StreamPlace) -> int:
         raise TypeError("a stream has no len(): its batches are not known in advance")
 
     def counts(self, place: StreamPlace) -> dict[Any, dict[str, float]]:
-        own = self.lanes.own
-        tallies = place.tallies(own).reshape(len(own), -1)
-        rows = zip(*(tallies[name].sum(axis=0).tolist() for name in COUNTS), strict=True)
+        totals = place.totals().reshape(self.per_step, -1)
+        rows = zip(*(totals[name].sum(axis=0).tolist() for name in COUNTS), strict=True)
         return {
             source: {name: n if n % 1 else int(n) for name, n in zip(COUNTS, row, strict=True)}
-            for source, row in zip(self.setup.names, rows, strict=True)
+            for source, row in zip(self._setup.names, rows, strict=True)
         }
 
     def save(self, place: StreamPlace) -> dict[str, Any]:
-        lanes, start = self.lanes, place.start()
-        if start is place:  # it may know of lanes that this rank will lose sight of
-            start = start._replace(backlog=start.backlog.of(lanes.party))
-        return save(start, self.setup, lanes, self.world)
+        return save(place.start())
 
     def restore(self, state: Any, data_changed: bool = False) -> Start:
-        return restore(state, self.setup, self.lanes, self.world, data_changed)
+        return restore(state, self._setup, data_changed, keeps_window=not self._settings.window)
 
     def spares(self) -> Iterator[Job]:
-        setup, reading = self.setup, Reading(self.setup)
-        for source, (name, shards) in enumerate(zip(setup.names, setup.sources, strict=True)):
-            for shard, shard_name in enumerate(shards.names):
-                for chunk in reading.chunks(Part(0, source, shard)):
-                    window = Window.of(chunk)[0]
-                    window = window[np.flatnonzero(~window.too_long(setup))] if window else window
+        setup, reading = self._setup, Reading(self._setup)
+        for source, shards in enumerate(setup.sources):
+            for shard in range(len(shards.names)):
+                for window in filter(None, map(Window.of, reading.chunks(Part(0, source, shard)))):
+                    window = window[np.flatnonzero(~window.too_long(setup))]
                     pieces = pieces_of(window, setup)
                     for at, tokens in enumerate(field_sum(pieces.lengths).tolist()):
-                        index = name, shard_name, window.name(pieces.of[at])[2]
-                        yield Job(
-                            0, [index], pieces.contents(window, np.array([at]), setup), tokens
-                        )
+                        samples = pieces.contents(window, np.array([at]), setup)
+                        yield Job(0, window.indices(pieces.of[[at]], setup), samples, tokens)
 
 
 def _check(setup: Setup) -> None:
@@ -195,11 +150,6 @@ def _check(setup: Setup) -> None:
             raise TypeError(
                 f"on a stream, {name} must be a key or a function of a sample, got {key!r:.80}"
             )
-    if setup.longest is not None and callable(setup.length):
-        raise ValueError(
-            f"oversize={setup.limits.oversize!r} needs length to be the key of the sequence to "
-            "cut, such as 'input_ids', not a function"
-        )
     if setup.longest == 0:
         raise ValueError(f"not even one token fits in {setup.policy!r}; raise its limit")
     if isinstance(setup.policy, Buckets) and setup.window < setup.policy.batch_size:

@@ -7,46 +7,37 @@ import warnings
 from collections import deque
 from collections.abc import Generator
 from itertools import groupby
-from typing import Any
 
+from omniloader._checks import WarnOnce
 from omniloader._run.background import Background, Signals
 from omniloader._run.feed import Job, Slot
 from omniloader._run.peers import Alone, Channel, connect
 from omniloader._run.ranks import World
+from omniloader._run.settings import Settings
 from omniloader.streaming._lane import MOST_LANES
 from omniloader.streaming._place import Round, Start, StreamPlace, Within
 from omniloader.streaming._readers import Readers
 from omniloader.streaming._reading import Reading
-from omniloader.streaming._rounds import Delivery, deliveries
-from omniloader.streaming._setup import Lanes, Setup
+from omniloader.streaming._rounds import Planned, rounds
 
 
 class StreamQueue:
-    """The steps of a stream from `start` on. `warned` has the warnings that were given before."""
+    """The steps of a stream from `start` on."""
 
-    def __init__(
-        self,
-        setup: Setup,
-        world: World,
-        lanes: Lanes,
-        start: Start,
-        timeout: float,
-        warned: set[str],
-    ) -> None:
-        self._setup, self._lanes, self._timeout, self._warned = setup, lanes, timeout, warned
-        self._process, self._signals = os.getpid(), Signals()
-        talks = lanes.party != lanes.own
-        self._peers: Channel = connect(world, self._signals, timeout) if talks else Alone()
-        self._readers = Readers(Reading(setup))
-        self._rounds = Background(self._deliveries(start), self._signals)
+    def __init__(self, start: Start, settings: Settings, world: World, warn: WarnOnce) -> None:
+        self._start, self._setup, self._timeout = start, start.setup, settings.timeout
+        self._process, self._signals, self._warn = os.getpid(), Signals(), warn
+        talks = start.setup.lanes.talks
+        self._peers: Channel = connect(world, self._signals, self._timeout) if talks else Alone()
+        self._readers = Readers(Reading(start.setup))
+        self._rounds = Background(self._planned(), self._signals)
         self._steps: deque[tuple[Round, list[Job]]] = deque()
         self._end: StreamPlace | None = None  # once the last round has come
-        self._left_out, self._start = 0, start
-
-    def start_readers(self, processes: int, context: Any) -> None:
+        self._left_out = 0
         atexit.register(self.close, "its program ended")  # a thread inside torch would abort it
         try:
-            self._readers.start(min(processes, sum(self._setup.widths)), context)
+            processes = min(settings.num_readers, sum(start.setup.widths))
+            self._readers.start(processes, settings.context)
         except BaseException:
             self.close("its readers did not start")
             raise
@@ -55,38 +46,32 @@ class StreamQueue:
         self._rounds.start()
 
     def poll(self) -> list[Slot] | None:
-        if self._needs_round:
-            self._add(self._rounds.poll())
+        if self._needs_round and (planned := self._rounds.poll()):
+            self._add(planned)
         return None if self._needs_round else self._next()
 
     def take(self) -> list[Slot] | None:
         while self._needs_round:
             self._wait()
-            if delivery := self._rounds.take():
-                self._add(delivery)
+            if planned := self._rounds.take():
+                self._add(planned)
             else:
-                self._end = self._start
+                self._end = self._start._replace(finished=True)
         return self._next()
 
     def end(self) -> StreamPlace:
-        end, setup, lanes, left_out = self._end, self._setup, self._lanes, self._left_out
+        end, lanes = self._end, self._setup.lanes
         assert end is not None
-        if left_out and setup.tail == "split":
-            warnings.warn(
-                f"{left_out} samples were left out of epoch {end.epoch}, because they are too few "
-                f"to give each of the {lanes.total} lanes one more batch",
-                stacklevel=4,
-            )
-        elif not end.position and len(lanes.party) == lanes.total:
+        if not end.position and len(lanes.linked) == lanes.total:
             cause = (
                 "a lane has none, and tail='drop' then stops all; use tail='split'"
-                if left_out
+                if self._left_out
                 else "the source is empty, or oversize='skip' or drop_last leaves nothing"
             )
             raise ValueError(f"epoch {end.epoch} has no batches: {cause}")
-        elif left_out:
+        if self._left_out:
             warnings.warn(
-                f"at least {left_out} samples were left out of epoch {end.epoch}, because "
+                f"at least {self._left_out} samples were left out of epoch {end.epoch}, because "
                 "tail='drop' serves only whole steps; tail='split' serves them",
                 stacklevel=4,
             )
@@ -108,9 +93,9 @@ class StreamQueue:
         # A finite stream keeps one step back, since its place must say whether the epoch is over.
         return self._end is None and len(self._steps) <= (not self._setup.endless)
 
-    def _deliveries(self, start: Start) -> Generator[Delivery, None, None]:
+    def _planned(self) -> Generator[Planned, None, None]:
         try:
-            yield from deliveries(self._setup, self._lanes, start, self._readers, self._peers)
+            yield from rounds(self._start, self._readers, self._peers)
         except Exception as error:
             self._peers.leave(f"{type(error).__name__}: {error}")
             raise
@@ -128,38 +113,20 @@ class StreamQueue:
                     f"{self._timeout:g} s; raise timeout if reading is that slow"
                 )
 
-    def _add(self, delivery: Delivery | None) -> None:
-        if not delivery:
-            return
-        this, jobs, self._left_out, skipped, unreadable = delivery
+    def _add(self, planned: Planned) -> None:
+        this, jobs, self._left_out, notices = planned
         by_step = groupby(jobs, lambda job: job.number // MOST_LANES)
         self._steps += [(this, list(step)) for _, step in by_step]
         jobs.clear()  # so that each batch is freed once it is served
         if this.is_last:
-            self._end = Within(this, this.batches)
-        if skipped:
-            oversize = self._setup.limits.oversize
-            self._warn(
-                "skipped",
-                f"oversize={oversize!r} has left out {skipped:g} tokens of samples over "
-                f"{self._setup.limits}; loader.counts has the total so far as 'skipped'",
-            )
-        if unreadable:
-            self._warn(
-                "unreadable",
-                f"the sample at {unreadable} is None; such samples are left out, and "
-                "loader.counts has their number",
-            )
-
-    def _warn(self, kind: str, message: str) -> None:
-        if kind not in self._warned:
-            self._warned.add(kind)
-            warnings.warn(message, stacklevel=7)
+            self._end = this.end
+        for topic, message in notices.items():
+            self._warn(message, topic)
 
     def _next(self) -> list[Slot] | None:
         if not self._steps:
             return None
-        (this, jobs), own = self._steps.popleft(), self._lanes.own
+        (this, jobs), own = self._steps.popleft(), self._setup.lanes.own
         before = (jobs[0].number // MOST_LANES - this.first) * len(own)
         after: list[StreamPlace] = [
             Within(this, before + job.number % MOST_LANES - own.start + 1) for job in jobs[:-1]

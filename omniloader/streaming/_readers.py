@@ -8,8 +8,7 @@ import threading
 import traceback
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError
-from functools import partial
-from itertools import chain, count
+from itertools import count
 from multiprocessing.connection import Connection, wait
 from queue import SimpleQueue
 from typing import Any
@@ -17,7 +16,7 @@ from typing import Any
 import torch
 
 from omniloader.streaming._dealing import Part
-from omniloader.streaming._reading import Reading, Record
+from omniloader.streaming._reading import Chunk, Reading
 
 
 class Readers:
@@ -44,14 +43,12 @@ class Readers:
         for _ in range(processes):
             self._readers.append(_Reader(self._reading, context or multiprocessing))
 
-    def open(self, part: Part, again: Sequence[int] = ()) -> Iterator[Record]:
+    def open(self, part: Part, again: Sequence[int] = ()) -> Iterator[Chunk]:
         """Return the samples at the positions `again`, and then those of `part`."""
-        if self._readers:
-            reader = min(self._readers, key=lambda reader: reader.open_parts)
-            chunks = reader.open(next(self._tickets), part, again)
-        else:
-            chunks = self._reading.chunks(part, again)
-        return chain.from_iterable(iter(partial(self._next, part, chunks), None))
+        if not self._readers:
+            return self._watched(part, self._reading.chunks(part, again))
+        reader = min(self._readers, key=lambda reader: reader.open_parts)
+        return self._watched(part, reader.open(next(self._tickets), part, again))
 
     def forget(self) -> None:
         """Close every open part."""
@@ -63,13 +60,15 @@ class Readers:
         for reader in self._readers:
             reader.close()
 
-    def _next(self, part: Part, chunks: Iterator[list[Record]]) -> list[Record] | None:
-        if self._is_closed:
-            raise CancelledError
-        self.awaited = part
-        chunk = next(chunks, None)
-        self.awaited, self._chunks_read = None, self._chunks_read + 1
-        return chunk
+    def _watched(self, part: Part, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+        while not self._is_closed:
+            self.awaited = part
+            chunk = next(chunks, None)
+            self.awaited, self._chunks_read = None, self._chunks_read + 1
+            if chunk is None:
+                return
+            yield chunk
+        raise CancelledError
 
 
 class _Reader:
@@ -78,14 +77,14 @@ class _Reader:
     def __init__(self, reading: Reading, context: Any) -> None:
         self.open_parts, self.progress = 0, context.RawValue("q")
         self._where = reading.setup.where
-        self._replies: dict[int, list[Record] | Exception | None] = {}
+        self._replies: dict[int, Chunk | Exception | None] = {}
         self._pipe, theirs = context.Pipe()
         arguments = reading, theirs, self.progress
         self._process = context.Process(target=_serve, args=arguments, daemon=True)
         with theirs:
             self._process.start()
 
-    def open(self, ticket: int, part: Part, again: Sequence[int]) -> Iterator[list[Record]]:
+    def open(self, ticket: int, part: Part, again: Sequence[int]) -> Iterator[Chunk]:
         self.open_parts += 1
         self._ask(ticket, part, again)
         return self._chunks(ticket, part)
@@ -98,7 +97,7 @@ class _Reader:
         self._process.kill()  # it may have inherited a handler that ignores a gentler signal
         self._process.join()
 
-    def _chunks(self, ticket: int, part: Part) -> Iterator[list[Record]]:
+    def _chunks(self, ticket: int, part: Part) -> Iterator[Chunk]:
         while chunk := self._reply(ticket, part):
             self._ask(ticket)
             yield chunk
@@ -110,7 +109,7 @@ class _Reader:
         except OSError:
             return  # the process is dead, which `_reply` reports with the shard's name
 
-    def _reply(self, ticket: int, part: Part) -> list[Record] | None:
+    def _reply(self, ticket: int, part: Part) -> Chunk | None:
         try:
             while ticket not in self._replies:
                 self._replies.update(pickle.loads(self._pipe.recv_bytes()))
@@ -129,9 +128,11 @@ class _Reader:
 def _serve(reading: Reading, pipe: Connection, progress: Any) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the loop's process ends this one
     torch.set_num_threads(1)
+    if "TOKENIZERS_PARALLELISM" in os.environ:  # if true, a fork waits for threads that it lacks
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"
     requests: SimpleQueue[Any] = SimpleQueue()
     threading.Thread(target=_listen, args=(pipe, requests), daemon=True).start()
-    parts: dict[int, Iterator[list[Record]]] = {}
+    parts: dict[int, Iterator[Chunk]] = {}
     while True:
         ticket, *what = requests.get()
         if ticket is None:
@@ -140,7 +141,7 @@ def _serve(reading: Reading, pipe: Connection, progress: Any) -> None:
         if what:
             parts[ticket] = reading.chunks(*what)
         try:
-            while (chunk := next(parts[ticket], None)) == []:
+            while (chunk := next(parts[ticket], None)) and not chunk.positions:
                 progress.value += 1
             progress.value += 1
             if chunk is None:

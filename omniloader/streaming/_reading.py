@@ -3,35 +3,57 @@
 import os
 import reprlib
 from bisect import bisect_left
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
-from itertools import islice, repeat
-from typing import Any, TypeAlias
+from itertools import islice
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from omniloader._checks import Array
 from omniloader._core.plan import field_sum
-from omniloader._samples import default_key, look_up, plain_key, size_of
-from omniloader._tensors import has_axis
+from omniloader._samples import default_key, look_up, plain_key
+from omniloader.data.lengths import length_of
 from omniloader.streaming._dealing import Part
 from omniloader.streaming._setup import Setup
 
-# A sample as it was read. It is a plain tuple, since anything else takes longer to make than
-# reading does: source, shard, position, length, kept, `group_by` key, sample. In a `Mix`, `kept` is
-# the number of its tokens that will be served. It is `None` for a sample that will not be.
-Record: TypeAlias = tuple[Any, ...]
-POSITION, LENGTH, KEPT, SAMPLE = 2, 3, 4, 6
+UNEQUAL_FIELDS = "length must give as many numbers for every sample, one for each field"
 
-CHANGED = (
-    "read must yield the same samples each time; restore the shard, or take it out of the source "
-    "and load the state with data_changed=True"
-)
+
+class Chunk(NamedTuple):
+    """Samples as they were read, in columns. An object for each would take longer than reading."""
+
+    sources: list[int]
+    shards: list[int]
+    positions: list[int]
+    lengths: list[Any]  # a number, a tuple with one for each field, or `None` if it is unreadable
+    tokens: list[Any]  # in a `Mix`, how many will be served, or `None` if the sample will not be
+    keys: list[Any]
+    samples: list[Any]
+
+    @staticmethod
+    def empty() -> "Chunk":
+        return Chunk._make([] for _ in Chunk._fields)
+
+    def extend(self, other: "Chunk") -> None:
+        for column, more in zip(self, other, strict=True):
+            column.extend(more)
+
+    def pop(self, count: int) -> "Chunk":
+        """Remove and return the first `count` samples."""
+        first = Chunk._make(column[:count] for column in self)
+        for column in self:
+            del column[:count]
+        return first
+
+    def take(self, which: Sequence[int]) -> "Chunk":
+        return Chunk._make([column[at] for at in which] for column in self)
 
 
 class Reading:
-    """Reads parts in chunks of records."""
+    """Reads parts in chunks."""
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
@@ -39,168 +61,111 @@ class Reading:
         # unless so many parts are open that the chunks' overhead would show.
         self._size = max(1, min(512, setup.window // (8 * min(sum(setup.widths), 64))))
         self._default_keys: dict[int, Any] = {}
-        self._can_seek: set[int] = set()
 
-    def chunks(self, part: Part, again: Sequence[int] = ()) -> Iterator[list[Record]]:
+    def chunks(self, part: Part, again: Sequence[int] = ()) -> Iterator[Chunk]:
         """Yield the samples at the positions `again`, which precede the part, and then the part's.
 
         A chunk may be empty, so that the caller sees progress while samples are passed over.
         """
-        shards, anchor = self.setup.sources[part.source], part.start - part.stride
-        needed = sorted({*again, anchor}) if part.anchor >= 0 else again
-        at = min([*needed[:1], part.start]) if shards.seek else 0
-        if at and part.source not in self._can_seek:
-            self._check_seek(part, at)
-        is_needed = set(needed).__contains__
-        is_whole = not (needed or part.is_shared)
-        samples = self.setup.samples(
-            part.source, part.shard, at, None if is_whole else lambda n: part.has(n) or is_needed(n)
-        )
+        shards, is_needed = self.setup.sources[part.source], set(again).__contains__
+        at = min([*again[:1], part.start]) if shards.seek else 0
+        wanted = (lambda n: part.has(n) or is_needed(n)) if again or part.is_shared else None
+        samples = shards.samples(part.shard, at, wanted)
         while at < part.start or part.low < part.high:
             size = min(self._size, part.start - at) if at < part.start else self._size
-            block: list[Any] = []
-            with self._naming("read", part, range(at, at + size + 1), block):
-                block.extend(islice(samples, size))
-            if not block:
-                break
+            positions: Sequence[int] = range(at, at + size)
+            if not (block := self._listed("read", part, positions, islice(samples, size))):
+                return
             first, at = at, at + len(block)
-            positions: Sequence[int] = range(first, at)
             if first < part.start:
-                positions = needed[bisect_left(needed, first) : bisect_left(needed, at)]
+                positions = again[bisect_left(again, first) : bisect_left(again, at)]
             elif part.is_shared:
                 positions = (first + np.flatnonzero(part.has(np.arange(first, at)))).tolist()
             if len(positions) < len(block):
                 block = [block[position - first] for position in positions]
-            records = self._records(part, positions, block)
-            if part.anchor >= 0 and first <= anchor < at:
-                self._check_anchor(part, records[-1] if anchor in again else records.pop())
-            yield records
-        if needed and at <= needed[-1]:
-            place = self.setup.where(part.source, part.shard, needed[-1])
-            raise ValueError(f"there is no longer a sample at {place}; {CHANGED}")
+            yield self._chunk(part, list(positions[: len(block)]), block)
 
-    def _check_seek(self, part: Part, start: int) -> None:
-        """Refuse a `read` that ignores `start`. Equal lengths would hide that from other checks."""
-
-        def shown(start: int, passed_over: int = 0) -> str:
-            samples = self.setup.samples(part.source, part.shard, start)
-            with self._naming("read", part, [start + passed_over], []):
-                return repr(next(islice(samples, passed_over, None), None))
-
-        if (sought := shown(start)) != shown(0):
-            self._can_seek.add(part.source)
-        elif sought != shown(0, start):
-            raise ValueError(
-                f"read ignored start={start} for {self.setup.where(part.source, part.shard)}; with "
-                "seek=True, read(shard, start) must leave out the first `start` samples"
+    def _chunk(self, part: Part, positions: list[int], samples: list[Any]) -> Chunk:
+        setup, size = self.setup, len(samples)
+        lengths, keys = self._lengths(part, positions, samples), [None] * size
+        if setup.group_by is not None:
+            found = (
+                None if length is None else _hashable(look_up(setup.group_by, sample))
+                for length, sample in zip(lengths, samples, strict=True)
             )
+            keys = self._listed("group_by", part, positions, found)
+        tokens = _served_tokens(lengths, setup) if setup.mix else lengths
+        names = [part.source] * size, [part.shard] * size, positions
+        return Chunk(*names, lengths, tokens, keys, samples)
 
-    def _check_anchor(self, part: Part, record: Record) -> None:
-        if (now := tokens_of(record)) != part.anchor:
-            place = self.setup.where(*record[:LENGTH])
-            raise ValueError(f"{place} had length {part.anchor:g} and now has {now:g}; {CHANGED}")
-
-    def _records(self, part: Part, positions: Sequence[int], samples: list[Any]) -> list[Record]:
-        name = part.source, part.shard
-        if type(None) in set(map(type, samples)):
-            found = {
-                at: each for at, each in zip(positions, samples, strict=True) if each is not None
-            }
-            sound = iter(self._records(part, list(found), list(found.values())))
-            return [next(sound) if at in found else (*name, at, *[None] * 4) for at in positions]
-        if not samples:
-            return []
-
-        def each(what: str, function: Callable[[Any], Any], values: list[Any]) -> list[Any]:
-            results: list[Any] = []
-            with self._naming(what, part, positions, results):
-                results.extend(map(function, values))
-            return results
-
-        setup, key = self.setup, self.setup.length
-        if key is len and isinstance(samples[0], Mapping):
+    def _lengths(self, part: Part, positions: list[int], samples: list[Any]) -> list[Any]:
+        at = next((at for at, sample in enumerate(samples) if sample is not None), None)
+        if at is None:
+            return [None] * len(samples)
+        key, first, where = self.setup.length, samples[at], partial(self.setup.where, *part[1:3])
+        if key is len and isinstance(first, Mapping):
             raise ValueError(
                 "length=len would count each sample's keys; give the key to measure instead, one "
-                f"of {list(samples[0])}"
+                f"of {list(first)}"
             )
-        if isinstance(samples[0], str | os.PathLike) and isinstance(key, str):
+        if isinstance(first, str | os.PathLike) and isinstance(key, str):
             raise ValueError(
-                f"{setup.where(*name, positions[0])} is {reprlib.repr(samples[0])}, which has no "
-                f"key {key!r}; to read files, pass Shards(paths)"
+                f"{where(positions[at])} is {reprlib.repr(first)}, which has no key {key!r}; to "
+                "read files, pass Shards(paths)"
             )
         if key is None:
             if part.source not in self._default_keys:
-                (self._default_keys[part.source],) = each("length", default_key, samples[:1])
+                found = self._listed("length", part, positions[at:], map(default_key, [first]))
+                self._default_keys[part.source] = found[0]
             key = self._default_keys[part.source]
-        values = each("length", partial(look_up, key), samples)
-        kinds = set(map(type, values))
-        if not callable(key) and kinds <= {list, np.ndarray} and has_axis(values[0]):
-            lengths = each("length", len, values)
-        else:
-            measure = _fields if callable(key) else size_of
-            lengths = values if kinds <= {int, float} else each("length", measure, values)
-            array = as_array(lengths)
-            for at in np.flatnonzero(field_sum(~np.isfinite(array) | (array < 0))).tolist():
-                raise ValueError(
-                    f"{setup.where(*name, positions[at])} has length {lengths[at]}, but a length "
-                    "must be finite and not negative"
-                )
-        keys: Any = repeat(None)
-        if setup.group_by is not None:
-            keys = each("group_by", lambda one: _hashable(look_up(setup.group_by, one)), samples)
-        kept = self._kept(lengths) if setup.mix else repeat(None)
-        return list(zip(*map(repeat, name), positions, lengths, kept, keys, samples, strict=False))
+        if not callable(key):
+            with suppress(LookupError, TypeError):  # `length_of` gives the same, or says why not
+                values = samples if key is None else list(map(itemgetter(key), samples))
+                if set(map(type, values)) <= {list, np.ndarray}:
+                    return list(map(len, values))
+        lengths = self._listed("length", part, positions, map(partial(length_of, key), samples))
+        array = as_floats(lengths)
+        for at in np.flatnonzero(field_sum(~np.isfinite(array) | (array < 0))).tolist():
+            raise ValueError(
+                f"{where(positions[at])} has length {lengths[at]}, but a length must be finite and "
+                "not negative"
+            )
+        return lengths
 
-    def _kept(self, lengths: list[Any]) -> list[Any]:
-        limits = self.setup.limits
-        tokens = list(map(sum, lengths)) if type(lengths[0]) is tuple else lengths
-        if limits.oversize == "skip":
-            skipped = limits.too_long(limits.room(as_array(lengths))).tolist()
-            return [None if skip else n for skip, n in zip(skipped, tokens, strict=True)]
-        if limits.oversize == "truncate":
-            return np.minimum(tokens, self.setup.longest or 0).tolist()
-        return tokens
-
-    @contextmanager
-    def _naming(
-        self, what: str, part: Part, positions: Sequence[int], done: list[Any]
-    ) -> Iterator[None]:
-        """Add to an error the place of the first sample that is not `done`."""
+    def _listed(
+        self, what: str, part: Part, positions: Sequence[int], values: Iterable[Any]
+    ) -> list[Any]:
+        """Return `values`, of which there is one for each position. An error names its own."""
+        done: list[Any] = []
         try:
-            yield
+            done.extend(values)
         except Exception as error:
             place = self.setup.where(part.source, part.shard, positions[len(done)])
             cause = f"{type(error).__name__}: {error}"
             raise RuntimeError(f"{what} failed at {place}: {cause}") from error
+        return done
 
 
-def tokens_of(record: Record) -> float:
-    """Return a record's length, summed over its fields, or -1 if the sample is `None`."""
-    length = record[LENGTH]
-    return -1 if length is None else sum(length) if type(length) is tuple else length
-
-
-def as_array(lengths: Sequence[Any]) -> Array:
+def as_floats(lengths: list[Any]) -> Array:
+    """Return a chunk's lengths as an array, with 0 for `None`."""
+    if None in lengths:
+        blank = np.zeros_like(next((each for each in lengths if each is not None), 0))
+        lengths = [blank if each is None else each for each in lengths]
     try:
         return np.array(lengths, float)
     except ValueError:
-        raise unequal_fields() from None
+        raise ValueError(UNEQUAL_FIELDS) from None
 
 
-def unequal_fields() -> ValueError:
-    return ValueError(
-        "length must give as many numbers for every sample, one for each field; "
-        "to measure a sequence, return its len()"
-    )
-
-
-def _fields(value: Any) -> float | tuple[float, ...]:
-    """Return the length that a function gave: a number, or one for each field."""
-    has_fields = has_axis(value) or isinstance(value, tuple)
-    fields = tuple(map(plain_key, value if has_fields else [value]))
-    if not all(isinstance(field, int | float) for field in fields):
-        raise TypeError(f"a length must be a number, got {reprlib.repr(value)}")
-    return fields if len(fields) > 1 else fields[0]
+def _served_tokens(lengths: list[Any], setup: Setup) -> list[Any]:
+    array, limits = as_floats(lengths), setup.limits
+    tokens = field_sum(array)
+    if limits.oversize == "truncate":
+        tokens = np.minimum(tokens, setup.longest or 0)
+    is_left_out = np.array([length is None for length in lengths], bool)
+    if limits.oversize == "skip" and not is_left_out.all():
+        is_left_out |= limits.too_long(limits.room(array))
+    return np.where(is_left_out, np.array(None), tokens).tolist()
 
 
 def _hashable(key: Any) -> Hashable:

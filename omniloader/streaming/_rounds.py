@@ -3,210 +3,202 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
-from itertools import chain, count
+from itertools import chain, product
 from typing import Any, NamedTuple
 from zlib import crc32
 
 import numpy as np
 
 from omniloader._checks import Array
-from omniloader._core.grid import steps_by_cost
 from omniloader._core.plan import Plan
 from omniloader._run.feed import Job
 from omniloader._run.peers import Alone, Channel
-from omniloader.streaming._backlog import (
-    Backlog,
-    Ledger,
-    Note,
-    add_counts,
-    pack,
-    stacked,
-    turns_of,
-)
-from omniloader.streaming._format1 import complete_laps, settings_of
-from omniloader.streaming._intake import Intake
-from omniloader.streaming._lane import MOST_LANES, Lane, Lot
-from omniloader.streaming._place import Round, Start
+from omniloader._state.stream_tables import PUT_BACK, Progress, pack, stacked
+from omniloader.streaming._dealing import Dealer
+from omniloader.streaming._lane import MOST_LANES, Lane, Scheduled
+from omniloader.streaming._mixing import Mixer
+from omniloader.streaming._place import Report, Round, Start, add_counts, progress_after
 from omniloader.streaming._readers import Readers
-from omniloader.streaming._setup import Lanes, Setup
-from omniloader.streaming._steps import Allotment, allot, holding_up, rising_steps
+from omniloader.streaming._resuming import restore
+from omniloader.streaming._sharing import Sharing, holding_up, rising_steps, share_out
 
 _MOST_WINDOWS = 16  # that an endless stream reads in search of a step of one key
 
 
-class Delivery(NamedTuple):
+class Planned(NamedTuple):
     """A round, this rank's jobs in it, and what its user should hear of."""
 
     round: Round
     jobs: list[Job]  # by step, and then by lane
     left_out: int  # the samples that no rank serves; only the last round has any
-    skipped: float  # this rank's tokens that were too long
-    unreadable: str | None  # where this rank first met a `None`
+    notices: dict[str, str]
 
 
-def deliveries(
-    setup: Setup, lanes: Lanes, start: Start, readers: Readers, peers: Channel
-) -> Iterator[Delivery]:
+def rounds(start: Start, readers: Readers, peers: Channel) -> Iterator[Planned]:
     """Yield the rounds from `start` to the epoch's end. It runs in the background thread."""
-    step, within = divmod(start.position, len(lanes.own))
-    peers.agree(_view(setup, lanes, start))
+    peers.agree(_view(start))
+    if start.own_state:
+        is_unchecked = not len(start.progress.checks)
+        start = restore(peers.gather(start.own_state), start.setup, data_changed=is_unchecked)
     if start.finished:
         return
+    own, mix, planned = start.setup.lanes.own, start.setup.mix, None
+    step, within = divmod(start.position, len(own))
     if start.replay:
-        rounds = _Rounds(setup, lanes, start.epoch, *start.replay, readers, peers)
-        delivery = rounds.next()
-        served = start.position - start.replay.step * len(lanes.own)
-        ledger = delivery.round.ledger
-        is_same = served < delivery.round.batches and ledger.backlog(served).equals(start.backlog)
-        if is_same:
-            last = (step * MOST_LANES) + lanes.own.start + within
-            delivery.jobs[:] = [job for job in delivery.jobs if job.number >= last]
-    if not (start.replay and is_same):
-        readers.forget()
-        # Each rank speaks for its own lanes, since it may have loaded a state of no others.
-        owns = peers.gather(pack(start.backlog.of(lanes.own)))
-        backlog = Backlog.joined(map(Backlog.unpacked, owns))
-        if start.released:
-            backlog = complete_laps(backlog, setup, settings_of(start.released), lanes.total)
-        rounds = _Rounds(setup, lanes, start.epoch, step + (within > 0), backlog, readers, peers)
-        delivery = rounds.next()
-    while not delivery.round.is_last:
-        yield delivery
-        delivery = rounds.next()
-    yield delivery
+        planner = _Planner(start, *start.replay, readers, peers)
+        this, jobs, *_ = planned = planner.next()
+        served = start.position - this.first * len(own)
+        jobs[:] = [job for job in jobs if job.number >= step * MOST_LANES + own.start + within]
+        reached = progress_after(this.reports, len(own), served)
+        if not (served < this.end.batches and reached.confirms(start.progress)):
+            readers.forget()
+            planned = None
+    if planned is None:
+        planner = _Planner(start, step + (within > 0), start.progress, readers, peers)
+        if start.redraw or (start.replay and mix and callable(mix.weights)):  # a new schedule
+            planner.put_back()
+        planned = planner.next()
+    while not planned.round.is_last:
+        yield planned
+        planned = planner.next()
+    yield planned
 
 
-def _view(setup: Setup, lanes: Lanes, start: Start) -> dict[str, Any]:
+def _view(start: Start) -> dict[str, Any]:
     """Return what must be the same on all ranks."""
-    listings = None if setup.presharded else setup.listings(lanes.total)
+    setup = start.setup
     return setup.settings() | {
-        "grid_size": lanes.total,
-        "interleave": None if setup.presharded else setup.widths,
+        "grid_size": setup.lanes.total,
         "sources": list(map(str, setup.names)),
-        "shards": f"checksum {crc32(repr(listings).encode()):08x}",
+        "shards": f"checksum {crc32(repr(setup.shared_listings).encode()):08x}",
         "epoch": start.epoch,
-        "step": start.position // len(lanes.own),
-        "the state": (start.position, start.finished, start.replay and start.replay.step),
+        "step": start.position // len(setup.lanes.own),
+        "the state": (start.position, start.finished, start.replay and start.replay[0]),
     }
 
 
-class _Rounds:
-    """Makes round after round, from the `backlog` of all lanes of the party at `step`."""
+class _Planner:
+    """Makes round after round, from the `progress` of all linked lanes at `step`."""
 
     def __init__(
-        self,
-        setup: Setup,
-        lanes: Lanes,
-        epoch: int,
-        step: int,
-        backlog: Backlog,
-        readers: Readers,
-        peers: Channel,
+        self, start: Start, step: int, progress: Progress, readers: Readers, peers: Channel
     ) -> None:
-        self._setup, self._lanes, self._peers = setup, lanes, peers
-        self._epoch, self._step = epoch, step
-        self._before: Callable[[], Backlog] = partial(Backlog, *backlog)
-        self._tallies = backlog.of(lanes.own).tallies.copy()
-        self._skipped = self._tallies["skipped"].sum()
+        self._setup, self._epoch, self._step, self._peers = start.setup, start.epoch, step, peers
+        self._before: Callable[[], Progress] = partial(Progress, *progress)
+        setup, lanes = start.setup, start.setup.lanes
+        self._totals = progress.of(lanes.own).totals.copy()
         if setup.presharded:
-            self._tallies["digest"] = np.tile(setup.digests, len(lanes.own))
-        deal = lru_cache(16 * (len(lanes.own) > 1))(setup.dealer(lanes, epoch).lap)
-        self._own: dict[int, Lane] = {}  # by their numbers within the party
-        for lane, tallies in zip(lanes.own, np.split(self._tallies, len(lanes.own)), strict=True):
-            own = backlog.of(range(lane, lane + 1))
-            intake = Intake(setup, lanes.total, own, deal, readers.open)
-            self._own[lane - lanes.party.start] = Lane(setup, intake, tallies, own.held)
+            self._totals["digest"] = np.tile(setup.digests, len(lanes.own))
+        among = lanes.own if setup.presharded else range(lanes.total)
+        dealer = Dealer(setup.listings, among, setup.seed if setup.shuffle else None, start.epoch)
+        deal = lru_cache(16 * (len(lanes.own) > 1))(dealer.cycle)
+        self._own: dict[int, Lane] = {}  # by their numbers among the linked lanes
+        for lane, totals in zip(lanes.own, np.split(self._totals, len(lanes.own)), strict=True):
+            own = progress.of(range(lane, lane + 1))._replace(totals=totals)
+            mixer = Mixer(setup, own, deal, readers.open)
+            self._own[lane - lanes.linked.start] = Lane(setup, mixer, own)
 
-    def next(self) -> Delivery:
-        allotments, is_last = self._allot()
-        first, steps, width = self._step, sum(each.steps for each in allotments), len(self._own)
-        has_handovers = any(giver != taker for each in allotments for giver, taker, _ in each.lots)
+    def put_back(self) -> None:
+        """Empty the windows, so that a changed `Mix` takes effect from where training is."""
+        served = float(np.mean(self._peers.gather([lane.served for lane in self._own.values()])))
+        for lane in self._own.values():
+            lane.put_back(served)
+        totals, parts, held, checks = (each.copy() for each in self._before())
+        totals["drawn"], held["age"] = served * (totals["source"] == 0), PUT_BACK
+        self._before = partial(Progress, totals, parts, held, checks)
+
+    def next(self) -> Planned:
+        sharings, is_last = self._share_out()
+        setup, lanes, first = self._setup, self._own.values(), self._step
+        steps = sum(each.steps for each in sharings)
+        has_handovers = any(i != to for each in sharings for i, to, _ in each.transfers)
         channel = self._peers if has_handovers else Alone()
-        lots = self._lots(allotments, channel)
-        served = [lane.serve(lots[i], first, steps, is_last) for i, lane in self._own.items()]
-        note = Note(*map(stacked, zip(*(note for note, _ in served), strict=True)))
-        jobs, pieces = self._exchange([*chain(*(jobs for _, jobs in served))], note, steps, channel)
+        batches = self._schedule(sharings, channel)
+        served = [lane.serve(batches[i], first, steps, is_last) for i, lane in self._own.items()]
+        report = Report(*map(stacked, zip(*(report for report, _ in served), strict=True)))
+        jobs, pieces = self._exchange([*chain(*(j for _, j in served))], report, steps, channel)
+        if is_last and setup.lanes.talks:  # a lane without a batch must take its step all the same
+            slots = product(range(first, first + steps), setup.lanes.own)
+            empty = {step * MOST_LANES + lane for step, lane in slots} - {j.number for j in jobs}
+            jobs += [Job(number, [], [], 0) for number in empty]
+        jobs.sort(key=lambda job: job.number)
 
-        left_out = sum(lane.left_out() for lane in self._own.values()) if is_last else 0
-        is_alone = isinstance(self._peers, Alone)
-        notes = self._peers.gather((note if is_alone else pack(note), left_out))
-        ledger = Ledger([note for note, _ in notes], width)
-        turns = turns_of(pieces, width)
-        order = np.argsort(turns)
-        own = note.tallies, pieces.take(order), turns[order]
-        this = Round(self._epoch, first, steps, is_last, self._before, ledger, *own)
+        left_out = sum(lane.left_out() for lane in lanes) if is_last else 0
+        told = pack(report) if setup.lanes.talks else report, left_out
+        reports, counts = zip(*self._peers.gather(told), strict=True)
+        own = self._before, reports, report.totals, pieces
+        this = Round(setup, self._epoch, first, steps, is_last, *own)
+        add_counts(self._totals, pieces)
+        self._step += steps
+        self._before = partial(progress_after, reports, this.width, this.end.batches)
+        notices = {kind: text for lane in lanes for kind, text in lane.notices.items()}
+        return Planned(this, jobs, sum(counts), notices)
 
-        skipped = note.tallies["skipped"].sum() - self._skipped
-        skipped += pieces["skipped"] @ (pieces["tokens"] > 0)  # not those dropped at the end
-        add_counts(self._tallies, pieces)
-        self._step, self._before = first + steps, partial(ledger.backlog, this.batches)
-        self._skipped = self._tallies["skipped"].sum()
-        unreadable = next(
-            filter(None, (lane.first_unreadable for lane in self._own.values())), None
-        )
-        return Delivery(this, jobs, sum(count for _, count in notes), skipped, unreadable)
-
-    def _allot(self) -> tuple[list[Allotment], bool]:
+    def _share_out(self) -> tuple[list[Sharing], bool]:
         """Fill and cut the windows, and read on until they make a step or the data ends."""
-        setup = self._setup
-        wanted, supplies = {i: setup.window - len(lane) for i, lane in self._own.items()}, {}
-        for windows in count(1):
-            for i in wanted.keys() & self._own.keys():
+        setup, offers = self._setup, {}
+        wanted = {i: (setup.window - len(lane), 0) for i, lane in self._own.items()}
+        while True:
+            for i in wanted:
                 lane = self._own[i]
-                lane.read(wanted[i])
+                lane.read(*wanted[i])
                 purpose = f"window of lane {lane.number} at step {self._step}"
-                supplies[i] = lane.cut(setup.seed_for(self._epoch, purpose))
-            everyones = list(chain(*self._peers.gather([supplies[i] for i in self._own])))
-            allotments, is_last = allot(everyones, setup)
-            if allotments or is_last:
-                break
-            if setup.same_group and setup.endless and windows == _MOST_WINDOWS:
+                offers[i] = lane.cut(setup.seed_for(self._epoch, purpose))
+            everyones = list(chain(*self._peers.gather([offers[i] for i in self._own])))
+            sharings, is_last = share_out(everyones, setup)
+            if sharings or is_last:
+                return sharings, is_last
+            # Beyond a change of the schedule, read little more than a step needs.
+            short = sorted(self._own.keys() & holding_up(everyones, setup))
+            wanted = {i: (setup.window, len(self._own[i]) // 2 + 1) for i in short}
+            held = max(map(len, self._own.values()))
+            if setup.same_group and setup.endless and held >= _MOST_WINDOWS * setup.window:
                 raise ValueError(
-                    f"in {windows} windows, no group_by key has a batch for each of the "
+                    f"in {_MOST_WINDOWS} windows, no group_by key has a batch for each of the "
                     f"{len(everyones)} lanes; use fewer keys or a larger window, or leave out "
                     "same_group"
                 )
-            wanted = dict.fromkeys(holding_up(everyones, setup), setup.window)
-        return allotments, is_last
 
-    def _lots(self, allotments: Sequence[Allotment], channel: Channel) -> dict[int, list[Lot]]:
+    def _schedule(
+        self, sharings: Sequence[Sharing], channel: Channel
+    ) -> dict[int, list[Scheduled]]:
         """Return each own lane's batches with their steps, which follow the takers' costs."""
         setup, own = self._setup, self._own
-        plans: dict[tuple[int, int, int], Plan] = {}  # by allotment, taker and giver
-        for a, (key, _, splits, lots) in enumerate(allotments):
+        plans: dict[tuple[int, int, int], Plan] = {}  # by sharing, taker and giver
+        for a, (key, _, splits, transfers) in enumerate(sharings):
             for i in splits.keys() & own.keys():
                 own[i].split(key, splits[i])
-            plans |= {(a, to, i): own[i].take(key, size) for i, to, size in lots if i in own}
+            plans |= {(a, to, i): own[i].take(key, size) for i, to, size in transfers if i in own}
         costs = {name: own[name[2]].costs(plan) for name, plan in plans.items()}
-        takers = {(a, to) for a, each in enumerate(allotments) for i, to, _ in each.lots if i != to}
+        takers = {(a, to) for a, s in enumerate(sharings) for i, to, _ in s.transfers if i != to}
         for theirs in channel.gather({name: costs[name] for name in costs if name[:2] in takers}):
             costs |= theirs
         by_taker: dict[tuple[int, int], dict[int, Array]] = defaultdict(dict)
         for a, to, giver in sorted(costs):
             by_taker[a, to][giver] = costs[a, to, giver]
 
-        rising = rising_steps(allotments, self._step, setup.seed_for(self._epoch, "steps"))
-        result: dict[int, list[Lot]] = {i: [] for i in own}
+        rising = rising_steps(sharings, self._step, setup.seed_for(self._epoch, "steps"))
+        result: dict[int, list[Scheduled]] = {i: [] for i in own}
         for a, to, i in plans:
             givers = by_taker[a, to]
             every = np.concatenate(list(givers.values()))
             steps = rising[a][: len(every)].copy()
-            if setup.shuffle or self._lanes.total > 1:
-                steps[steps_by_cost(every, 1)] = rising[a][: len(every)]
+            if setup.shuffle or setup.lanes.total > 1:
+                steps[np.argsort(every, kind="stable")] = rising[a][: len(every)]
             start = sum(len(each) for giver, each in givers.items() if giver < i)
             steps = steps[start : start + len(givers[i])]
-            result[i].append(Lot(self._lanes.party[to], plans[a, to, i], steps))
+            result[i].append(Scheduled(setup.lanes.linked[to], plans[a, to, i], steps))
         return result
 
     def _exchange(
-        self, jobs: list[Job], note: Note, steps: int, channel: Channel
+        self, jobs: list[Job], report: Report, steps: int, channel: Channel
     ) -> tuple[list[Job], Array]:
         """Send each job and its pieces' rows to the rank that serves it. Return this rank's."""
-        width, pieces = len(self._own), note.pieces.compress(note.pieces["step"] < steps)
-        by_rank: dict[int, list[Job]] = {self._lanes.own.start // width: []}
+        width, pieces = len(self._own), report.pieces.compress(report.pieces["step"] < steps)
+        by_rank: dict[int, list[Job]] = {self._setup.lanes.rank: []}
         for job in jobs:
             by_rank.setdefault(job.number % MOST_LANES // width, []).append(job)
         ranks = pieces["taker"] // width
         parcels = {rank: (some, pieces.compress(ranks == rank)) for rank, some in by_rank.items()}
         lists, tables = zip(*channel.swap(parcels).values(), strict=True)
-        return sorted(chain(*lists), key=lambda job: job.number), stacked(tables)
+        return list(chain(*lists)), stacked(tables)

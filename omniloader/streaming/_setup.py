@@ -1,6 +1,5 @@
-"""The data and the settings of a stream, as one frozen value that every rank has."""
+"""The data and the settings of a stream, as one frozen value that can be sent to a reader."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -10,38 +9,46 @@ from omniloader._core.limits import Limits
 from omniloader._core.policies import Policy, limits_of
 from omniloader._core.seeding import epoch_seed
 from omniloader._samples import Key
-from omniloader.streaming._dealing import Dealer, Listing
+from omniloader._state.stream_tables import Listing
 from omniloader.streaming.mix import Mix
-from omniloader.streaming.sources import Shards, Wanted
+from omniloader.streaming.sources import Shards
 
 _MOST_OPEN = 512  # shards in one lane; a process may usually open 1,024 files
 
 
 class Lanes(NamedTuple):
-    """Of `total` lanes this rank serves its `own`, and plans its steps with its `party`."""
+    """Of `total` lanes this rank serves its `own`, and plans its steps with the `linked` ones."""
 
     total: int
     own: range
-    party: range
+    linked: range  # all lanes, unless the ranks do not talk
+
+    @property
+    def talks(self) -> bool:
+        return self.linked != self.own
+
+    @property
+    def rank(self) -> int:
+        return self.own.start // len(self.own)
+
+    @property
+    def ranks(self) -> int:
+        return self.total // len(self.own)
 
 
 @dataclass(frozen=True)
 class Setup:
-    """The sources by number, and the loader's arguments.
+    """The sources as they were `given` by name and as shards, and the loader's arguments."""
 
-    A source's `former` shards are numbered after its own. No lap deals them, but a state of format
-    1 may have left some of them to read.
-    """
-
-    names: tuple[Any, ...]
+    given: dict[Any, Any]
     sources: tuple[Shards, ...]
-    former: tuple[Shards | None, ...]
     mix: Mix | None
+    lanes: Lanes
+    window: int
     policy: Policy
     length: Key | None
     group_by: Key | None
     same_group: bool
-    window: int
     shuffle: bool
     seed: int
     tail: str
@@ -50,6 +57,10 @@ class Setup:
     @property
     def endless(self) -> bool:
         return self.mix is not None and self.mix.total_tokens is None
+
+    @cached_property
+    def names(self) -> list[Any]:
+        return list(self.given)
 
     @cached_property
     def limits(self) -> Limits:
@@ -73,37 +84,25 @@ class Setup:
         return [crc32(repr(each.names).encode()) for each in self.sources]
 
     @cached_property
-    def shard_names(self) -> list[tuple[str, ...]]:
-        pairs = zip(self.sources, self.former, strict=True)
-        return [own.names + (former.names if former else ()) for own, former in pairs]
+    def listings(self) -> list[Listing]:
+        pairs = zip(self.names, self.sources, strict=True)
+        return [Listing(str(name), each.names, each.sizes) for name, each in pairs]
 
-    def samples(
-        self, source: int, shard: int, start: int, wanted: Wanted | None = None
-    ) -> Iterator[Any]:
-        own, former = self.sources[source], self.former[source]
-        if former and shard >= len(own.shards):
-            return former.samples(shard - len(own.shards), start)
-        return own.samples(shard, start, wanted)
-
-    def listings(self, lanes: int) -> list[Listing]:
-        return [
-            Listing(str(name), each.names, each.sizes if lanes > 1 else None)
-            for name, each in zip(self.names, self.sources, strict=True)
-        ]
-
-    def dealer(self, lanes: Lanes, epoch: int) -> Dealer:
-        among = lanes.own if self.presharded else range(lanes.total)
-        return Dealer(self.listings(lanes.total), among, self.seed if self.shuffle else None, epoch)
+    @property
+    def shared_listings(self) -> list[Listing]:
+        """What all ranks know of the sources. Presharded shards differ from rank to rank."""
+        own = self.listings
+        return [Listing(each.name, (), None) for each in own] if self.presharded else own
 
     def seed_for(self, epoch: int, purpose: str) -> int | None:
         return epoch_seed(self.seed, epoch, purpose) if self.shuffle else None
 
     def where(self, source: int, shard: int, position: int | None = None) -> str:
         name = self.names[source] if self.mix else None
-        return describe(name, self.shard_names[source][shard], position)
+        return describe(name, self.sources[source].names[shard], position)
 
     def settings(self) -> dict[str, Any]:
-        """Describe the settings as plain data. Of a function it says only that it is one."""
+        """Describe what all ranks share as plain data. Of a function, only that it is one."""
         mix = self.mix
         plain = ("seed", "shuffle", "presharded", "tail", "window", "same_group")
         return {name: getattr(self, name) for name in plain} | {
@@ -114,6 +113,7 @@ class Setup:
             "weights": mix and ("a function" if callable(mix.weights) else mix.shares(0)),
             "by": mix and mix.by,
             "total_tokens": mix and mix.total_tokens,
+            **({"ranks": self.lanes.ranks, "interleave": None} if self.presharded else {}),
         }
 
 

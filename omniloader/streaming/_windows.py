@@ -1,10 +1,7 @@
 """From the samples that a lane holds to pieces that fit, and from pieces to batches."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, compress
-from operator import not_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,15 +9,17 @@ import numpy as np
 from omniloader._checks import Array
 from omniloader._core.buckets import in_whole_batches
 from omniloader._core.cutting import cut_samples
-from omniloader._core.plan import Plan, field_sum, ranges
+from omniloader._core.pieces import split_lengths
+from omniloader._core.plan import Plan, field_sum
 from omniloader._core.policies import Buckets
 from omniloader._core.seeding import permutation
 from omniloader._core.sorting import runs_of
 from omniloader._pieces import cut_piece
-from omniloader.streaming._backlog import HELD, repeats, stacked
-from omniloader.streaming._reading import LENGTH, SAMPLE, Record, as_array, unequal_fields
+from omniloader._state.stream_tables import HELD, PUT_BACK, repeats, stacked
+from omniloader.streaming._reading import UNEQUAL_FIELDS, Chunk, as_floats
 from omniloader.streaming._setup import Setup
 
+NAME = ["source", "shard", "position"]
 _PATIENCE = 2  # the rounds that a sample may wait for a fuller batch
 
 
@@ -34,20 +33,14 @@ class Window:
     samples: Array
 
     @staticmethod
-    def of(records: Iterable[Record]) -> tuple["Window", list[tuple[int, int, int]]]:
-        """Return a window of the samples, and the names of those left out for being `None`."""
-        # A window's worth of live tuples would make the garbage collector slower than reading.
-        values = list(chain.from_iterable(records))
-        columns, missing = [values[at :: SAMPLE + 1] for at in range(SAMPLE + 1)], []
-        if None in columns[LENGTH]:
-            is_sound = [length is not None for length in columns[LENGTH]]
-            missing = list(compress(zip(*columns[:LENGTH], strict=True), map(not_, is_sound)))
-            columns = [list(compress(column, is_sound)) for column in columns]
-        *names, lengths, _, keys, samples = columns
-        rows = np.zeros(len(samples), HELD)
-        rows["source"], rows["shard"], rows["position"] = names
-        objects = (np.fromiter(each, object, len(samples)) for each in (keys, samples))
-        return Window(rows, as_array(lengths), *objects), missing
+    def of(chunk: Chunk) -> "Window":
+        """Return a window of the chunk's samples, without the unreadable ones."""
+        if None in chunk.lengths:
+            chunk = chunk.take([at for at, each in enumerate(chunk.lengths) if each is not None])
+        rows = np.zeros(len(chunk.samples), HELD)
+        rows["source"], rows["shard"], rows["position"] = chunk[:3]
+        objects = (np.fromiter(each, object, len(rows)) for each in (chunk.keys, chunk.samples))
+        return Window(rows, as_floats(chunk.lengths), *objects)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -60,7 +53,7 @@ class Window:
         if not (self and other):
             return self or other
         if self.wholes.shape[1:] != other.wholes.shape[1:]:
-            raise unequal_fields()
+            raise ValueError(UNEQUAL_FIELDS)
         pairs = (self.wholes, other.wholes), (self.keys, other.keys), (self.samples, other.samples)
         return Window(stacked([self.rows, other.rows]), *map(np.concatenate, pairs))
 
@@ -73,14 +66,25 @@ class Window:
         return lengths if (lengths % 1).any() else lengths.astype(np.int64)
 
     def name(self, at: int) -> tuple[int, int, int]:
-        return self.rows[["source", "shard", "position"]][at].item()
+        return self.rows[NAME][at].item()
+
+    def indices(self, which: Array, setup: Setup) -> list[tuple[Any, str, int]]:
+        """Return what users know some samples by: their sources, shards and positions."""
+        columns = (self.rows[name][which].tolist() for name in NAME)
+        names, shards = setup.names, [source.names for source in setup.sources]
+        return [(names[i], shards[i][j], at) for i, j, at in zip(*columns, strict=True)]
+
+    def tokens(self, setup: Setup) -> Array:
+        """Return how many tokens will still be served of each sample."""
+        tokens, truncates = field_sum(self.lengths), setup.limits.oversize == "truncate"
+        return np.minimum(tokens, setup.longest or 0) if truncates else tokens
 
     def too_long(self, setup: Setup) -> Array:
         """Return which samples to skip. Refuse one that can be neither served nor skipped."""
         limits, lengths = setup.limits, self.lengths
         if setup.longest is not None:
-            over = (lengths > setup.longest) & (lengths % 1 > 0)
-            fault = "cannot be cut, because it is not a whole number"
+            over = field_sum((lengths > setup.longest) & (lengths % 1 > 0) | (lengths.ndim > 1)) > 0
+            fault = "cannot be cut, because it is not one whole number"
         else:
             over = limits.too_long(limits.room(lengths)) & (limits.oversize != "alone")
             fault = (
@@ -142,12 +146,8 @@ def pieces_of(window: Window, setup: Setup) -> Pieces:
     if longest is None:
         return Pieces(np.arange(len(window)), starts, lengths, np.zeros(len(window)))
     truncates = setup.limits.oversize == "truncate"
-    counts = np.ceil(lengths / longest).astype(np.int64).clip(1, 1 if truncates else None)
-    of = np.repeat(np.arange(len(window)), counts)
-    before = ranges(np.zeros_like(counts), counts) * longest
-    rest = lengths[of] - before
-    kept = np.minimum(rest, longest)
-    return Pieces(of, starts[of] + before, kept, (rest - kept) * truncates)
+    of, before, kept = split_lengths(lengths, longest, truncate=truncates)
+    return Pieces(of, starts[of] + before, kept, (lengths[of] - kept) * truncates)
 
 
 def cut_window(
@@ -160,12 +160,13 @@ def cut_window(
     """
     ages, policy = window.rows["age"][pieces.of], setup.policy
     pool = pool if seed is None else permutation(len(pool), seed)
+    pool = pool[ages[pool] != PUT_BACK]
     groups = _numbered(window.keys)[pieces.of]
     if isinstance(policy, Buckets) and (policy.drop_last or not is_last):
         pool = pool[np.argsort(-ages[pool], kind="stable")]
         stays = in_whole_batches(groups[pool], policy.batch_size)
         if not is_last:  # a rare key gets a short batch, rather than wait for ever
-            is_rare = np.bincount(groups)[groups] < policy.batch_size
+            is_rare = np.bincount(groups, ages != PUT_BACK)[groups] < policy.batch_size
             stays |= np.isin(groups[pool], groups[is_rare & (ages >= _PATIENCE)])
         pool = pool[stays]
     if not len(pool):
@@ -203,7 +204,7 @@ def _cut(window: Window, pieces: Pieces, pool: Array, groups: Array, setup: Setu
 
 def _copies(window: Window, of: Array, batches: int) -> Array | None:
     """Return keys that keep the pieces of a sample's copies apart, if any need to be."""
-    is_new = ~repeats(window.rows, "source", "shard", "position")
+    is_new = ~repeats(window.rows, *NAME)
     keys = is_new.cumsum()[of]
     # More copies than this would meet in more batches by chance than they fill when side by side.
     most = batches * min(3 * batches / len(of), 1 / 2)

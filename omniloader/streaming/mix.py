@@ -22,15 +22,15 @@ class Mix:
     Args:
         sources: A list or dict of streams. A state knows each by its index or its key.
         weights: Each source's share, as a list or dict. For a schedule, a function that returns
-            them from the number of tokens that all ranks have read so far.
+            them from the number of tokens that all ranks have served so far.
         by: Whether the shares are of `"tokens"` or of `"samples"`.
         total_tokens: End the epoch after this many tokens, counted over all ranks. Each lane ends
             with a whole sample, so it may serve up to one more.
 
     Examples:
-        >>> from omniloader import Buckets, StreamLoader
+        >>> from omniloader import Buckets, Loader
         >>> mix = Mix({"short": ["a"], "long": ["bbb"]}, {"short": 1, "long": 1})
-        >>> sorted(next(iter(StreamLoader(mix, Buckets(4), len, window=4))))
+        >>> sorted(next(iter(Loader(mix, Buckets(4), len, window=4, collate_fn=list))))
         ['a', 'a', 'a', 'bbb']
     """
 

@@ -8,7 +8,8 @@ from itertools import islice
 
 import numpy as np
 
-from omniloader import Buckets, Budget, Mix, Packs, Shards, StreamLoader
+from omniloader import Buckets, Budget, Loader, Mix, Packs, Shards
+from omniloader._run.loader import cursor_of
 from tests.helpers import flat
 
 POLICIES = {
@@ -50,9 +51,30 @@ def mix(weights=(2, 1), **options):
     return Mix({"a": shards(9, 4, 0, 6, 3), "b": shards(11, first=10)}, weights, **options)
 
 
+class Iterable:
+    """A list that `Loader` cannot index, and so reads as a stream."""
+
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __iter__(self):
+        return iter(self.samples)
+
+
+def in_lists(source, policy, length=None, **options):
+    """Return a loader whose batches are lists of samples."""
+    source = Iterable(source) if isinstance(source, list | range) else source
+    return Loader(source, policy, length, **{"collate_fn": list} | options)
+
+
 def stream(source, policy="budget", **options):
     policy = POLICIES[policy] if isinstance(policy, str) else policy
-    return StreamLoader(source, policy, "ids", **{"window": 12} | options)
+    return in_lists(source, policy, "ids", **{"window": 12} | options)
+
+
+def counted(loader, *names, source=0):
+    """Return a source's counts of samples, tokens and skipped tokens, and of some more."""
+    return [loader.counts[source][name] for name in ("samples", "tokens", "skipped", *names)]
 
 
 def tokens(batches):
@@ -82,7 +104,8 @@ def taken(loader, count):
     """Return the next batches, and make them count even if there is only one."""
     batches = iter(loader)
     served = list(islice(batches, count))
-    loader.keep_look()
+    if (cursor := cursor_of(loader)).running:
+        cursor.keep(cursor.running[-1])
     return served
 
 
@@ -91,7 +114,7 @@ def state_after(loader, count=2):
     return loader.state_dict()
 
 
-def assert_whole_laps(source, state, served):
+def assert_whole_cycles(source, state, served):
     """Go on in one lane until it has caught up. All tokens must then have come equally often."""
     loader = resumed(stream(source, Buckets(60), window=60), state)
     counts = Counter(served + tokens(taken(loader, 12)))

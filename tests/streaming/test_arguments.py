@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from omniloader import Buckets, Budget, Mix, Packs, Shards, StreamLoader, TieredLength
-from tests.streaming.common import mix, read, shards, stream
+from tests.streaming.common import in_lists, mix, read, shards, stream
 
 
 @pytest.mark.parametrize(
@@ -28,19 +28,21 @@ from tests.streaming.common import mix, read, shards, stream
         (lambda: stream(shards(3), same_group=True, group_by=0, tail="uneven"), "ranks in step"),
         (lambda: stream(read((0, 3))), "one-shot iterator"),
         (lambda: stream("data.jsonl"), "source must be Shards"),
-        (lambda: stream({"train": [1]}), "source must be Shards"),
+        (lambda: Mix([{"train": [1]}], [1]), "source must be Shards"),
         (lambda: stream(shards(3), 32), "policy must be a Policy"),
         (lambda: stream(shards(3), Buckets(13)), "window=12 cannot fill a batch of 13"),
         (lambda: stream(shards(3), tail="pad"), "tail must be one of"),
         (lambda: stream(mix(), tail="drop"), "would have no effect"),
         (lambda: stream(shards(3), load="audio"), "load must be a function"),
         (lambda: stream(shards(3), group_by=["a"]), "group_by must be a key or a function"),
-        (lambda: stream(shards(3), batch_size=4), "takes no batch_size"),
+        (lambda: stream(shards(3), together="id"), "together cannot be used on a stream"),
+        (lambda: stream(shards(3), step_size=4), "set the size of a step with grid_size"),
+        (lambda: StreamLoader(shards(3), Budget(9), batch_size=4), "either a policy"),
+        (lambda: StreamLoader(shards(3), Budget(9), pad_id=0), "pad_id cannot be used"),
         (lambda: stream(shards(3), in_order=False), "would break resuming"),
         (lambda: stream(shards(3), num_readers=-1), "num_readers must be at least 0"),
         (lambda: stream(shards(3), num_replicas=2, rank=2), "rank must be below"),
         (lambda: stream(shards(3), group="dp"), "group must be a process group"),
-        (lambda: StreamLoader([], Packs(4, oversize="split"), len), "needs length to be the key"),
         (lambda: stream(shards(3), Packs(0.5, oversize="split")), "not even one token fits"),
         (lambda: len(stream(shards(3))), "has no len"),
     ],
@@ -54,21 +56,25 @@ def test_an_argument_is_refused_at_once(make, message):
     ("loader", "message"),
     [
         (stream([{"text": "a"}]), r"no key 'ids'; its keys are \['text'\]"),
-        (stream(["a.jsonl"]), r"the whole list.*'a.jsonl', which has no key 'ids'.*Shards\(paths"),
-        (StreamLoader([{"ids": [1]}], Budget(9), len), "would count each sample's keys"),
-        (stream([{"ids": 1}, {"ids": None}]), "position 1 .* got None, which is not a"),
+        (
+            stream(["a.jsonl"]),
+            r"the whole Iterable.*'a.jsonl', which has no key 'ids'.*Shards\(paths",
+        ),
+        (in_lists([{"ids": [1]}], Budget(9), len), "would count each sample's keys"),
+        (stream([{"ids": 1}, {"ids": object()}]), "position 1 .* which is not a sequence"),
         (stream([{"ids": float("nan")}]), "finite and not negative"),
         (stream([{"ids": 3}, {"ids": 41}]), "position 1 .* has length 41, which does not fit"),
         (stream([{"ids": 9}], "split"), "no sequence of its length"),
         (stream([{"ids": 9.5}], "split"), "cannot be cut"),
         (stream([{"ids": 9}], Budget(40, regime=TieredLength([8]))), "beyond the last tier"),
-        (StreamLoader([[1], [1, 2]], Buckets(2), list), "as many numbers for every sample"),
-        (StreamLoader(["ab"], Buckets(2), str), "must be a number, got 'ab'"),
-        (StreamLoader([(1, 2)], Budget(9), tuple), "one limit for each of the 2 fields"),
+        (in_lists([[1, 2], [1, 2, 3]], Buckets(2), tuple), "as many numbers for every sample"),
+        (in_lists([[1, 2], [3, 4]], Buckets(2), list), "one sequence or several fields"),
+        (in_lists([[1, 2]], Budget(9, oversize="split"), tuple), "not one whole number"),
+        (in_lists([(1, 2)], Budget(9), tuple), "one limit for each of the 2 fields"),
         (stream(shards(9), Buckets(2, cost=lambda n: 1 / n)), "must never fall"),
         (stream([{"ids": 1, "k": float("nan")}], group_by="k"), "position 0 .* the key is NaN"),
         (stream([{"ids": 1}], group_by=lambda _: (1, np.float32("nan"))), "the key is NaN"),
-        (StreamLoader([{"a": [1], "b": [2]}], Budget(9)), r"sequences \['a', 'b'\]; say what"),
+        (in_lists([{"a": [1], "b": [2]}], Budget(9)), r"sequences \['a', 'b'\]; say what"),
         (
             stream(Mix([shards(900)], [1]), group_by="id", same_group=True, grid_size=2),
             "no group_by key has a batch for each of the 2 lanes",

@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections import Counter
 from contextlib import nullcontext
-from itertools import islice
+from itertools import islice, repeat
 
 import numpy as np
 import pytest
@@ -27,8 +27,20 @@ from omniloader import (
     StreamLoader,
     TieredLength,
 )
+from omniloader._run.loader import server_of
 from tests.helpers import chunks, flat
-from tests.streaming.common import POLICIES, all_tokens, ids, mix, read, shards, stream, tokens
+from tests.streaming.common import (
+    POLICIES,
+    all_tokens,
+    counted,
+    ids,
+    in_lists,
+    mix,
+    read,
+    shards,
+    stream,
+    tokens,
+)
 
 sizes = st.lists(st.integers(0, 25), min_size=1, max_size=6).filter(any)
 
@@ -38,7 +50,7 @@ class Pairs(Policy):
         return np.argsort(lengths, kind="stable"), [*range(0, len(lengths), 2), len(lengths)]
 
 
-@pytest.mark.filterwarnings("ignore:.*too few to give each")
+@settings(max_examples=60)
 @given(
     sizes,
     st.sampled_from([*POLICIES.values(), Pairs()]),
@@ -53,17 +65,18 @@ def test_every_token_comes_once(sizes, policy, window, interleave, shuffle, grou
     loader = stream(source, policy, window=window, shuffle=shuffle, grid_size=lanes, **groups)
     batches, everything = list(loader), all_tokens(source)
     served, (counts,) = tokens(batches), loader.counts.values()
-    assert len(set(served) & set(everything)) == len(served) == counts["tokens"]
-    assert counts["tokens"] + counts["skipped"] == len(everything)
+    assert (served, counts["tokens"], counts["skipped"]) == (everything, len(everything), 0)
     assert counts["samples"] == sum(each["ids"][0] % 100 == 0 for each in flat(batches))
-    # Only the last step of a key can lack samples, and then those of fewer batches than lanes go.
-    assert len({token // 100 for token in {*everything} - {*served}}) <= 3 * 2 * (lanes - 1)
-    assert not len(batches) % lanes
     for batch in batches:
         lengths = [len(sample["ids"]) for sample in batch]
         size = sum(lengths) if policy.packed else max(lengths) * len(batch)
         assert size <= getattr(policy, "max_tokens", 60)
-    for step in chunks(batches, lanes if "same_group" in groups else 1) if groups else ():
+    steps = [[batch for batch, _ in step] for step in loader.replace().steps("samples")]
+    assert flat(steps) == batches
+    # Only the last step of a key can lack batches, and only if it has too few samples to fill it.
+    assert sum(len(step) < lanes for step in steps) <= (3 if "same_group" in groups else 1)
+    assert all(len(step) == lanes or len(flat(step)) < lanes for step in steps)
+    for step in (steps if "same_group" in groups else chunks(batches, 1)) if groups else ():
         assert len({sample["kind"] for sample in flat(step)}) == 1
 
 
@@ -85,14 +98,14 @@ def test_split_documents_are_cut_finer_rather_than_left_out_of_the_last_step(doc
 def test_same_group_works_when_each_lane_reads_only_one_key():
     source = Shards(range(3), lambda key: [key] * 40)
     options = {"group_by": int, "same_group": True, "grid_size": 3, "window": 16}
-    steps = chunks(list(StreamLoader(source, Buckets(2), lambda _: 1, **options)), 3)
+    steps = chunks(list(in_lists(source, Buckets(2), lambda _: 1, **options)), 3)
     assert Counter(flat(flat(steps))) == {0: 40, 1: 40, 2: 40}
     assert all(len({*flat(step)}) == 1 for step in steps)
 
 
 def test_the_length_is_found_in_the_sample():
     for sample in ({"input_ids": [1, 2], "labels": [3]}, {"x": np.ones(2), "y": 0}, [1, 2]):
-        assert list(map(len, StreamLoader([sample] * 4, Budget(4)))) == [2, 2]
+        assert list(map(len, in_lists([sample] * 4, Budget(4)))) == [2, 2]
 
 
 @pytest.mark.parametrize("wrap", [list, lambda data: Mix([data], [1], total_tokens=5)])
@@ -100,7 +113,59 @@ def test_a_sample_that_is_none_is_left_out_and_counted(wrap):
     loader = stream(wrap([{"ids": [1, 1]}, None, None, {"ids": [2, 2, 2]}]), window=2)
     with pytest.warns(UserWarning, match="position 1 of shard .* is None"):
         assert tokens(loader) == [1, 1, 2, 2, 2]
-    assert loader.counts == {0: {"samples": 2, "tokens": 5, "skipped": 0, "unreadable": 2}}
+    assert counted(loader, "unreadable") == [2, 5, 0, 2]
+
+
+@pytest.mark.parametrize("length", ["ids", lambda sample: sample["ids"]])
+def test_a_sample_without_a_length_is_left_out_and_counted(length):
+    data = [{"ids": [1], "kind": 0}, {"ids": None}, {"ids": [2, 2], "kind": 0}]
+    loader = in_lists(data, Budget(9), length, group_by="kind")
+    with pytest.warns(UserWarning, match="position 1 of shard .* has no length"):
+        assert tokens(loader) == [1, 2, 2]
+    assert counted(loader, "unreadable") == [2, 3, 0, 1]
+
+
+@pytest.mark.parametrize("policy", [Budget(40), Packs(8, oversize="split")])
+@pytest.mark.parametrize(
+    "length", ["ids", lambda sample: sample["ids"], lambda sample: len(sample["ids"])]
+)
+def test_length_means_what_it_does_on_indexed_data(policy, length):
+    data = list(read((0, 30)))
+    streamed, indexed = (
+        in_lists(data, policy, length),
+        Loader(data, policy, length, collate_fn=list),
+    )
+    assert tokens(streamed) == tokens(indexed) == all_tokens(shards(30))
+    assert counted(streamed) == counted(indexed)
+
+
+def test_an_endless_stream_with_nothing_to_learn_is_an_error_and_not_a_hang(monkeypatch):
+    with pytest.warns(UserWarning, match="is None"), pytest.raises(ValueError, match="`load`"):
+        list(stream(mix(), load=lambda _: None))
+    masked = Mix([[{"input_ids": [1, 2], "assistant_masks": [0, 0]}]], [1])
+    loader = Loader(masked, Packs(8), causal=True, window=40)
+    with pytest.warns(UserWarning, match="target"), pytest.raises(ValueError, match="mask"):
+        next(loader.steps("next_tokens"))
+    monkeypatch.setattr("omniloader.streaming._lane._MOST_LEFT_OUT", 100)
+    with pytest.raises(ValueError, match=r"in a row were left out: the sample at .* is None"):
+        next(iter(stream(Shards([0], lambda _: repeat(None)))))
+
+
+@pytest.mark.parametrize(("lanes", "window"), [(4, 10_000), (16, 2500), (64, 1000)])
+def test_the_default_window_shrinks_as_the_lanes_grow_whatever_the_ranks(lanes, window):
+    source = Shards(range(lanes), lambda _: range(11_000))
+    for ranks in (lanes // 2, lanes):
+        options = {"grid_size": lanes, "num_replicas": ranks, "rank": 0, "tail": "uneven"}
+        loader = in_lists(source, Buckets(100), lambda _: 1, **options)
+        assert 0.9 * window < max(next(iter(loader))) < window
+
+
+def test_a_stream_loader_serves_the_same_batches_as_lists():
+    loader = StreamLoader(shards(9), Budget(40), "ids", window=12).replace(source=shards(30))
+    assert list(loader) == list(stream(shards(30)))
+    assert loader.counts == {
+        0: {"samples": 30, "tokens": len(all_tokens(shards(30))), "skipped": 0}
+    }
 
 
 def test_indices_name_the_samples_and_padding_is_counted():
@@ -118,7 +183,7 @@ def test_indices_name_the_samples_and_padding_is_counted():
 def test_a_rank_without_a_readable_batch_finds_a_spare_one():
     data = [None, {"ids": [1] * 9}]
     loader = stream(Shards([0], lambda _: data), "split")
-    assert [(job.indices, job.samples) for job in loader.feed.spares()] == [
+    assert [(job.indices, job.samples) for job in server_of(loader).feed.spares()] == [
         ([(0, "0", 1)], [{"ids": [1] * size}]) for size in (8, 1)
     ]
 
@@ -169,12 +234,12 @@ def test_no_global_generator_is_touched():
 
 def test_without_shuffling_shards_give_a_sample_in_turn():
     source = Shards(["abc", "d", "", "ef"], list, interleave=2)
-    loader = StreamLoader(source, Buckets(1), len, shuffle=False, window=2)
+    loader = in_lists(source, Buckets(1), len, shuffle=False, window=2)
     assert ["".join(flat(loader)) for _ in range(2)] == ["adbecf"] * 2
 
 
 def test_batch_order_does_not_follow_length():
-    batches = StreamLoader(range(1, 4001), Buckets(4), lambda n: n)
+    batches = in_lists(range(1, 4001), Buckets(4), lambda n: n)
     means = [np.mean(batch) for batch in batches]
     assert abs(np.corrcoef(means[:-1], means[1:])[0, 1]) < 0.15
 
@@ -189,7 +254,7 @@ def test_buckets_are_short_only_at_the_epochs_end(remainder):
 
 
 def test_drop_last_drops_once_an_epoch_and_not_always_the_longest():
-    loader = StreamLoader(range(1, 104), Buckets(10, drop_last=True), lambda n: n, window=27)
+    loader = in_lists(range(1, 104), Buckets(10, drop_last=True), lambda n: n, window=27)
     first = list(loader)
     assert [len(batch) for batch in first] == [10] * 10
     assert loader.counts[0]["skipped"] == sum(range(104)) - sum(flat(first))
@@ -197,12 +262,12 @@ def test_drop_last_drops_once_an_epoch_and_not_always_the_longest():
 
 
 def test_the_least_full_batch_waits_for_company():
-    assert list(map(len, StreamLoader([5] * 400, Budget(20), int, window=102))) == [4] * 100
+    assert list(map(len, in_lists([5] * 400, Budget(20), int, window=102))) == [4] * 100
 
 
 @pytest.mark.parametrize("policy", [Buckets(4), Budget(4), Packs(4)])
 def test_a_rare_key_waits_for_two_windows_only(policy):
-    loader = StreamLoader(range(200), policy, lambda _: 1, window=20, group_by=lambda n: n == 3)
+    loader = in_lists(range(200), policy, lambda _: 1, window=20, group_by=lambda n: n == 3)
     assert 32 <= flat(loader).index(3) < 60
 
 
@@ -226,7 +291,7 @@ def test_a_long_sample_is_never_cut_silently(oversize, pieces, counts):
     loader = stream([{"ids": list(range(7))}, {"ids": [9, 9]}], Packs(4, oversize=oversize))
     with pytest.warns(UserWarning, match=f"{counts[2]} tokens") if counts[2] else nullcontext():
         assert sorted(sample["ids"] for sample in flat(loader)) == pieces
-    assert tuple(loader.counts[0].values()) == counts
+    assert counted(loader) == list(counts)
     list(loader)  # which warns no more
 
 
@@ -247,14 +312,14 @@ def test_pieces_fit_after_rounding_and_under_a_cost(options, longest):
 
 def test_text_is_cut_where_it_is_the_length():
     data = [{"text": "abcde", "tags": [1, 2, 3, 4, 5], "name": "doc-1"}]
-    pieces = flat(StreamLoader(data, Packs(3, oversize="split"), "text", shuffle=False))
+    pieces = flat(in_lists(data, Packs(3, oversize="split"), "text", shuffle=False))
     assert {"text": "de", "tags": [4, 5], "name": "doc-1"} in pieces
 
 
 def test_max_cost_holds_for_several_fields():
     data = np.random.RandomState(0).randint(1, 30, (300, 2)).tolist()
     policy = Budget(cost=lambda n: n[:, 0] * n[:, 1], max_cost=2000)
-    loader = StreamLoader(data, policy, tuple, window=70)
+    loader = in_lists(data, policy, tuple, window=70)
     batches = list(loader)
     assert sorted(flat(batches)) == sorted(data)
     assert max(len(batch) * np.max(batch, axis=0).prod() for batch in batches) <= 2000
@@ -263,9 +328,9 @@ def test_max_cost_holds_for_several_fields():
 
 def test_lengths_may_be_seconds():
     data = [{"seconds": np.float32(n / 4)} for n in range(1, 40)]
-    loader = StreamLoader(data, Budget(10.5), "seconds", window=9)
+    loader = in_lists(data, Budget(10.5), "seconds", window=9)
     assert all(len(b) * max(each["seconds"] for each in b) <= 10.5 for b in loader)
-    assert loader.counts[0] == {"samples": 39, "tokens": 195, "skipped": 0}
+    assert counted(loader) == [39, 195, 0]
 
 
 def test_load_and_collate_make_the_batch():
@@ -287,7 +352,7 @@ def test_the_next_window_is_read_while_this_one_is_served():
                 reached.set()
             yield n
 
-    batches = iter(StreamLoader(Shards([0], count), Buckets(10), lambda _: 1, window=100))
+    batches = iter(in_lists(Shards([0], count), Buckets(10), lambda _: 1, window=100))
     next(batches)
     assert reached.wait(30)
 
@@ -303,7 +368,7 @@ def test_about_two_windows_are_held():
             alive.add(sample := Sample())
             yield sample
 
-    loader = StreamLoader(Shards(range(4), make), Buckets(8), lambda _: 1, window=200)
+    loader = in_lists(Shards(range(4), make), Buckets(8), lambda _: 1, window=200)
     assert 200 <= max(len(alive) for _ in loader) <= 460
 
 
@@ -337,7 +402,7 @@ def test_ranks_order_their_batches_by_the_policys_cost():
     data = np.random.RandomState(0).randint(1, [30, 3000], (600, 2)).tolist()
     policy = Buckets(1, cost=lambda n: n[:, 0])
     options = {"num_replicas": 2, "tail": "uneven"}
-    ranks = [flat(StreamLoader(data, policy, tuple, rank=rank, **options)) for rank in (0, 1)]
+    ranks = [flat(in_lists(data, policy, tuple, rank=rank, **options)) for rank in (0, 1)]
     assert np.corrcoef(np.array(ranks)[..., 0])[0, 1] > 0.95
 
 

@@ -10,6 +10,8 @@ import torch
 from tests.helpers import ROOT, flat, python, run_script
 from tests.streaming.common import all_tokens, shards, tokens
 
+pytestmark = pytest.mark.processes
+
 
 @pytest.mark.skipif(not hasattr(torch.distributed.Store, "list_keys"), reason="needs a newer torch")
 def test_a_job_that_torchrun_restarts_goes_on_in_the_old_store(tmp_path):

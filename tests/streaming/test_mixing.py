@@ -6,10 +6,20 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from omniloader import Buckets, Budget, Mix, Packs, Policy, Shards, StreamLoader
+from omniloader import Buckets, Budget, Mix, Packs, Policy, Shards
 from omniloader.streaming._dealing import RING, Part, deal
 from tests.helpers import flat
-from tests.streaming.common import ids, mix, resumed, shards, stream, tokens
+from tests.streaming.common import (
+    all_tokens,
+    ids,
+    in_lists,
+    mix,
+    resumed,
+    shards,
+    stream,
+    tokens,
+    with_states,
+)
 
 
 class InOrder(Policy):
@@ -18,7 +28,7 @@ class InOrder(Policy):
 
 
 def reading_order(source, count, **options):
-    loader = StreamLoader(source, InOrder(), int, shuffle=False, window=count, **options)
+    loader = in_lists(source, InOrder(), int, shuffle=False, window=count, **options)
     return np.array(next(iter(loader)))
 
 
@@ -37,7 +47,7 @@ def test_shares_may_be_of_samples():
 
 def test_skipped_tokens_do_not_count_towards_a_share():
     source = Mix({"a": [5, 900], "b": [4]}, [1, 1])
-    loader = StreamLoader(source, Packs(20, oversize="skip"), int, window=90)
+    loader = in_lists(source, Packs(20, oversize="skip"), int, window=90)
     with pytest.warns(UserWarning, match="left out"):
         served = Counter(flat(islice(loader, 400)))
     a, b = loader.counts["a"], loader.counts["b"]
@@ -60,7 +70,7 @@ def test_a_schedule_carries_over_to_other_ranks():
     def make(ranks):
         source = Mix([[2] * 1000, [3] * 1000], switch)
         options = {"window": 10, "num_replicas": ranks}
-        return [StreamLoader(source, Buckets(1), int, rank=r, **options) for r in range(ranks)]
+        return [in_lists(source, Buckets(1), int, rank=r, **options) for r in range(ranks)]
 
     before = make(4)
     served = flat(flat(islice(loader, 55)) for loader in before)
@@ -71,9 +81,9 @@ def test_a_schedule_carries_over_to_other_ranks():
 
 def test_a_source_starts_again_in_a_new_order():
     source = Mix([Shards(range(12), lambda n: [n], interleave=1)], [1])
-    served = flat(islice(StreamLoader(source, Buckets(1), int, window=1), 36))
-    laps = {tuple(served[at : at + 12]) for at in (0, 12, 24)}
-    assert [sorted(lap) for lap in laps] == [list(range(12))] * 3
+    served = flat(islice(in_lists(source, Buckets(1), int, window=1), 36))
+    cycles = {tuple(served[at : at + 12]) for at in (0, 12, 24)}
+    assert [sorted(cycle) for cycle in cycles] == [list(range(12))] * 3
 
 
 def test_iterating_again_continues_in_the_same_epoch():
@@ -85,7 +95,7 @@ def test_iterating_again_continues_in_the_same_epoch():
     assert ids(served) == ids(islice(stream(mix()), 28))
 
 
-def test_a_source_smaller_than_the_ranks_is_shared_by_laps():
+def test_a_source_smaller_than_the_ranks_is_shared_by_cycles():
     source = Mix([[7], [2] * 20], [1, 1])
     assert all(7 in reading_order(source, 20, num_replicas=4, rank=rank) for rank in range(4))
 
@@ -100,7 +110,7 @@ def test_a_source_without_tokens_is_an_error_and_not_a_hang(empty):
 def test_equal_shards_that_do_not_divide_are_covered_evenly(count, lanes):
     size, window = 600, 20
     source = Mix([Shards(range(count), lambda n: range(n * size, (n + 1) * size))], [1])
-    loader = StreamLoader(source, Buckets(10), lambda _: 1, window=window, grid_size=lanes)
+    loader = in_lists(source, Buckets(10), lambda _: 1, window=window, grid_size=lanes)
     served = set(flat(islice(loader, count * size // 10)))
     assert count * size - len(served) <= lanes * window // 2
 
@@ -113,7 +123,7 @@ def test_files_are_dealt_by_their_sizes(tmp_path):
     for file, size in zip(files, [2000, 900, 500, 300, 200, 100], strict=True):
         file.write_text("x" * size)
     source = Mix([Shards(files, lines)], [1])
-    loader = StreamLoader(source, Buckets(10), lambda _: 1, window=20, grid_size=4)
+    loader = in_lists(source, Buckets(10), lambda _: 1, window=20, grid_size=4)
     assert len(set(flat(islice(loader, 400)))) > 0.92 * 4000
 
 
@@ -133,13 +143,13 @@ def test_a_deal_covers_each_shard_once_in_equal_shares(sizes, lanes):
 def test_copies_share_a_batch_no_more_often_than_by_chance(policy):
     lengths = np.random.RandomState(0).lognormal(6, 0.7, 30_500).clip(1, 4000).astype(int).tolist()
     source = Mix([range(500), range(500, 30_500)], [0.3, 0.7])
-    batches = list(islice(StreamLoader(source, policy, lengths.__getitem__), 1000))
+    batches = list(islice(in_lists(source, policy, lengths.__getitem__), 1000))
     assert max(Counter(flat(batches)).values()) > 3
     assert np.mean([len(set(batch)) < len(batch) for batch in batches]) < 0.007
 
 
 def test_a_tiny_source_does_not_thin_out_the_batches():
-    loader = StreamLoader(Mix([[8], range(1, 60)], [1, 1]), Packs(256), int, window=2000)
+    loader = in_lists(Mix([[8], range(1, 60)], [1, 1]), Packs(256), int, window=2000)
     assert np.mean([sum(pack) for pack in islice(loader, 200)]) > 250
 
 
@@ -168,5 +178,95 @@ def test_many_sources_keep_one_shard_open_each():
         open_now.remove(shard)
 
     source = Mix([Shards([(i, n) for n in range(4)], read) for i in range(500)], [1] * 500)
-    served = Counter(flat(islice(StreamLoader(source, Buckets(100), lambda _: 1), 100)))
+    served = Counter(flat(islice(in_lists(source, Buckets(100), lambda _: 1), 100)))
     assert (most[0], set(served.values())) == (500, {20})
+
+
+LENGTHS = np.random.RandomState(0).lognormal(5.5, 0.9, 4000).astype(int).clip(1).tolist()
+TOTAL, TOKENS = 2_000_000, np.zeros(max(LENGTHS), np.int8)
+
+
+def corpus(name, count=8):
+    def read(shard):
+        return ({"ids": TOKENS[:n], "from": (name, shard)} for n in LENGTHS[shard::8])
+
+    return Shards(range(count), read)
+
+
+def run(weights, policy=None, total=TOTAL, **sources):
+    """Return a loader at the default window, which holds more than the whole run."""
+    source = Mix({name: corpus(name) for name in "ab"} | sources, weights, total_tokens=total)
+    return stream(source, policy or Packs(1024, oversize="split"), window=None, grid_size=8)
+
+
+def tokens_from(batches, *origin):
+    """Return each batch's tokens that are of a source, or of one of its shards."""
+    return np.array(
+        [sum(len(s["ids"]) for s in b if s["from"][: len(origin)] == origin) for b in batches]
+    )
+
+
+@pytest.mark.parametrize("lanes", [8, 3])
+@pytest.mark.parametrize(
+    ("change", "origin", "share"),
+    [
+        ({"weights": [3, 3, 4], "c": corpus("c")}, ["c"], 0.4),
+        ({"weights": [0, 1]}, ["b"], 1),
+        ({"weights": lambda _: [1, 9]}, ["b"], 0.9),
+        ({"weights": [1, 0], "a": corpus("a", 9)}, ["a", 8], 0.1),
+    ],
+    ids=["a source", "weights", "a schedule", "a shard"],
+)
+def test_a_change_takes_effect_where_training_is(change, origin, share, lanes):
+    first = run([1, 1])
+    head = list(islice(first, 80))
+    second = run(**change).replace(grid_size=lanes)
+    second.load_state_dict(first.state_dict(), data_changed=True)
+    rest = list(resumed(second.replace(), second.state_dict()))
+    assert tokens_from(rest, *origin).sum() / tokens_from(rest).sum() == pytest.approx(
+        share, abs=0.02
+    )
+    assert tokens_from(head + rest).sum() == pytest.approx(TOTAL, rel=0.01)
+
+
+def test_a_lower_total_and_another_schedule_take_effect_too():
+    first = run(lambda _: [1, 0])
+    head = list(islice(first, 80))
+    assert not tokens_from(resumed(run(lambda _: [0, 1]), first.state_dict()), "a").any()
+    rest = list(resumed(run(lambda _: [1, 0], total=TOTAL / 2), first.state_dict()))
+    assert tokens_from(head + rest).sum() == pytest.approx(TOTAL / 2, rel=0.02)
+
+
+def test_what_was_put_back_is_restored_at_every_position_and_served_in_the_end():
+    def make(weights, **options):
+        source = Mix([shards(60), shards(30, 30, first=5)], weights, **options)
+        return stream(source, "split", window=30)
+
+    first = make([1, 1])
+    head = list(islice(first, 5))
+    batches, states = zip(
+        *islice(with_states(resumed(make([1, 0]), first.state_dict())), 50), strict=True
+    )
+    for i, state in enumerate(states[:-4]):
+        assert tuple(islice(resumed(make([1, 0]), state), 4)) == batches[i + 1 : i + 5]
+    wanted = all_tokens(shards(30, 30, first=5))
+    total = len(wanted) + sum(token < wanted[0] for token in tokens([*head, *batches]))
+    rest = list(resumed(make([0, 1], total_tokens=total), states[-1]))
+    assert [token for token in tokens(head + rest) if token >= wanted[0]] == wanted
+
+
+@pytest.mark.parametrize("total", [TOTAL, None], ids=["with an end", "endless"])
+@pytest.mark.parametrize("policy", [Packs(1024, oversize="split"), Budget(1024, oversize="split")])
+def test_a_schedule_is_not_shuffled_away(policy, total):
+    loader = run(lambda n: [n < 0.8 * TOTAL, n >= 0.8 * TOTAL], policy, total)
+    batches = list(islice(loader, 2400))
+    done = tokens_from(batches).cumsum() / TOTAL
+    assert 0.78 < done[tokens_from(batches, "b") > 0].min() < done[-1]
+    assert done[tokens_from(batches, "a") > 0].max() < 0.82
+    assert tokens_from(batches).mean() > 0.95 * 1024
+
+
+def test_a_gradual_schedule_is_followed():
+    batches = list(run(lambda n: [TOTAL - min(n, TOTAL), n]))
+    done = tokens_from(batches).cumsum() / TOTAL
+    assert abs(tokens_from(batches, "b").cumsum() / TOTAL - done**2 / 2).max() < 0.01

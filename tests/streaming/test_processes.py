@@ -16,11 +16,12 @@ import numpy as np
 import pytest
 from torch.utils.data import IterableDataset, get_worker_info
 
-from omniloader import Buckets, Packs, Shards, StreamLoader
+from omniloader import Buckets, Packs, Shards
 from tests.helpers import ROOT, flat
 from tests.streaming.common import (
     broken,
     failing,
+    in_lists,
     is_quiet,
     mix,
     read,
@@ -30,6 +31,8 @@ from tests.streaming.common import (
     stream,
     with_states,
 )
+
+pytestmark = pytest.mark.processes
 
 SOURCE = shards(30, 0, 7, 45, 12, 3)
 
@@ -64,7 +67,7 @@ def test_persistent_workers_serve_each_epoch_also_after_a_break():
 
 
 def test_the_work_runs_where_it_is_sent():
-    loader = StreamLoader(
+    loader = in_lists(
         Shards(range(4), lambda _: [os.getpid()] * 9),
         Buckets(2),
         lambda _: 1,
@@ -89,7 +92,7 @@ def test_a_source_that_splits_itself_among_workers_is_read_whole():
             info = get_worker_info()
             return iter(range(info.id, 10, info.num_workers) if info else range(10))
 
-    loader = StreamLoader(Splitting(), Buckets(2), int, num_workers=3, num_readers=1)
+    loader = in_lists(Splitting(), Buckets(2), int, num_workers=3, num_readers=1)
     assert sorted(flat(loader)) == list(range(10))
 
 
@@ -100,7 +103,7 @@ def test_a_window_is_served_whole_while_the_next_is_stuck():
         yield from range(150)
         assert released.wait(30)
 
-    loader = StreamLoader(Shards([0], stuck), Buckets(10), int, window=100, num_workers=2)
+    loader = in_lists(Shards([0], stuck), Buckets(10), int, window=100, num_workers=2)
     batches = iter(loader)
     head = flat(islice(batches, 9))  # the last waits, to know whether it ends the epoch
     released.set()
@@ -111,7 +114,7 @@ def test_a_window_is_served_whole_while_the_next_is_stuck():
 def test_a_stalled_read_times_out_and_a_slow_one_does_not(readers):
     def make(pauses):
         source = Shards(["a.tar"], lambda _: (time.sleep(pause) or 1 for pause in pauses))
-        return StreamLoader(source, Buckets(8), int, window=8, num_readers=readers, timeout=0.8)
+        return in_lists(source, Buckets(8), int, window=8, num_readers=readers, timeout=0.8)
 
     assert flat(make([0.15] * 7)) == [1] * 7
     with pytest.raises(TimeoutError, match=r"shard a\.tar has stalled for 0\.8 s"):
@@ -127,7 +130,7 @@ def test_a_source_is_told_the_epoch(readers):
         def __iter__(self):
             return iter([self.epoch])
 
-    loader = StreamLoader(Changing(), Buckets(1), int, num_readers=readers)
+    loader = in_lists(Changing(), Buckets(1), int, num_readers=readers)
     assert [flat(loader) for _ in range(3)] == [[0], [1], [2]]
 
 
@@ -163,7 +166,7 @@ def test_a_signal_handler_may_save_at_any_moment():
 @pytest.mark.parametrize(
     ("what", "options"),
     [
-        ("read", {"source": shards(50, 50, read=broken)}),
+        ("read", {"data": shards(50, 50, read=broken)}),
         ("length", {"length": lambda sample: failing(sample) and len(sample["ids"])}),
         ("group_by", {"group_by": lambda sample: failing(sample) > 0}),
         ("load", {"load": failing}),
@@ -210,7 +213,7 @@ def test_a_break_closes_the_open_shards():
 
 HOLDER = """
 import multiprocessing, sys
-from tests.streaming.common import mix, stream
+from tests.streaming.common import in_lists, mix, stream
 batches = iter(stream(mix(), num_readers=2, num_workers=1))
 next(batches)
 print(*[child.pid for child in multiprocessing.active_children()], flush=True)

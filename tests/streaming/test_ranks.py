@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from omniloader import Buckets, Loader, Packs, Shards
 from omniloader._run.background import Signals
+from omniloader._run.loader import server_of
 from omniloader._run.peers import connect
 from tests.helpers import chunks, flat
 from tests.ranks import on_ranks
@@ -33,6 +34,8 @@ from tests.streaming.common import (
     tokens,
     with_states,
 )
+
+pytestmark = pytest.mark.processes
 
 UNEQUAL = shards(70, 2, 9, 1, 25)
 SOURCES = [UNEQUAL, shards(0, 30, 0, 0, 8, 0), shards(31, 6), shards(45)]
@@ -99,7 +102,7 @@ def steps_in_six_lanes(states, count):
     result = {}
     for name, options in IN_SIX_LANES.items():
         loader = stream(**options, grid_size=6, load=augmented)
-        width = 6 // loader.feed.world.num_replicas
+        width = 6 // server_of(loader).feed.world.num_replicas
         batches = taken(
             resumed(loader, states[name]) if states else loader, count and count * width
         )
@@ -172,14 +175,29 @@ def ranks_run_dry_apart():
 
 
 @ranks(4)
-def what_no_split_can_even_is_counted():
-    for size, steps in [(11, 2), (3, 0)]:
-        loader = stream(shards(size, 0, 0, 0), Buckets(1), window=4)
-        batches, (warning,), error = outcome(loader)
-        assert (len(batches), error) == (steps, None)
-        assert warning.startswith("3 samples were left out")
-        accounted = len(tokens(batches)) + loader.counts[0]["skipped"]
-        assert sum(gathered(accounted)) == len(all_tokens(shards(size)))
+def samples_too_few_for_a_last_step_are_served_all_the_same():
+    for size, steps in [(11, 3), (3, 1)]:
+        loader, everything = stream(shards(size, 0, 0, 0), Buckets(1), window=4), shards(size)
+        batches = trained(loader)
+        assert len(batches) == steps
+        assert sorted({*tokens(flat(gathered(batches)))}) == all_tokens(everything)
+        assert sum(gathered(loader.counts[0]["repeated"])) == 1
+        pairs = flat(loader.replace().steps("samples"))
+        assert len(pairs) == steps
+        weighted = [batch for batch, weight in pairs if weight]
+        assert tokens(flat(gathered(weighted))) == all_tokens(everything)
+
+
+@ranks(2)
+def a_changed_mix_is_drawn_anew_as_in_one_process():
+    def later(**options):
+        first = stream(mix(total_tokens=2000), "packs", window=200, grid_size=4, **options)
+        first.skip(3)
+        second = first.replace(data=mix([1, 5], total_tokens=2000))
+        return chunks(list(second), 4 // options.get("num_replicas", 2))
+
+    steps = zip(*gathered(later()), strict=True)
+    assert list(map(flat, steps)) == later(num_replicas=1)
 
 
 @ranks(3)
@@ -262,7 +280,7 @@ def two_loaders_run_side_by_side_and_leave_few_keys_in_the_store():
 @ranks(3)
 def an_error_on_one_rank_reaches_the_others():
     for what, options in [
-        ("read", {"source": shards(*[200] * 3, read=broken)}),
+        ("read", {"data": shards(*[200] * 3, read=broken)}),
         ("load", {"load": failing}),
     ]:
         errors = gathered(outcome(stream(shards(*[200] * 3)).replace(**options))[2])
@@ -304,7 +322,7 @@ def a_rank_that_is_never_joined_raises_before_the_groups_timeout():
         store.set_timeout(timedelta(seconds=2))
         loader = Loader(data, Packs(24), "ids", collate_fn=list)
         if dist.get_rank() != lone:  # it opens a link too, but never speaks
-            connect(loader.feed.world, Signals(), 0)
+            connect(server_of(loader).feed.world, Signals(), 0)
         else:
             error = outcome(loader)[2]
             assert f"waited 1 s for ranks [{1 - lone}]" in error

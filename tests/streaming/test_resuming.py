@@ -12,13 +12,15 @@ import torch.distributed.checkpoint as dcp
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from omniloader import Buckets, Budget, Mix, NativeLength, Packs, Policy, Shards, StreamLoader
+from omniloader import Buckets, Budget, Mix, NativeLength, Packs, Policy, Shards
 from tests.helpers import flat
 from tests.streaming.common import (
     POLICIES,
     all_tokens,
-    assert_whole_laps,
+    assert_whole_cycles,
+    counted,
     ids,
+    in_lists,
     mix,
     read,
     resumed,
@@ -39,8 +41,8 @@ FINITE = {
     "truncate": lambda: stream(shards(20, 9), Budget(14, oversize="truncate")),
     "skip": lambda: stream(shards(20, 19), Packs(9, oversize="skip"), window=5),
     "dropped window": lambda: stream(shards(25), Buckets(3, drop_last=True)),
-    "fields": lambda: StreamLoader(
-        shards(30), Budget([40, 4]), lambda s: [len(s["ids"]), s["kind"] / 2], window=9
+    "fields": lambda: in_lists(
+        shards(30), Budget([40, 4]), lambda s: (len(s["ids"]), s["kind"] / 2), window=9
     ),
     "lanes": lambda: stream(shards(26, 2, 6), "split", window=7, grid_size=3),
     "same group": lambda: stream(shards(25, 20), group_by="kind", same_group=True, grid_size=2),
@@ -48,6 +50,8 @@ FINITE = {
     "uneven lanes": lambda: stream(shards(9, 8, 2), "buckets", grid_size=3, tail="uneven"),
     "none": lambda: stream([*read((0, 20)), *[None] * 30]),
     "mix": lambda: stream(mix(total_tokens=300), "split", grid_size=2),
+    "too few for a step": lambda: stream(shards(11), Buckets(1), grid_size=4),
+    "schedule": lambda: stream(mix(lambda n: [n < 150, n >= 150], total_tokens=300), grid_size=2),
     "shared shard": lambda: stream(shards(70), num_replicas=3, rank=1, tail="uneven"),
 }
 ENDLESS = {
@@ -174,22 +178,21 @@ def test_an_open_shard_is_read_once_more_and_with_seek_from_near_its_place(seek)
 
     state = list(with_states(stream(shards(100, seek=seek), "buckets")))[20][1]
     list(resumed(stream(shards(100, seek=seek, read=spy), "buckets"), state))
-    # The first two calls of a seeking reader only look at a sample each, to check that it seeks.
-    assert calls == ([(59,), (0,), (59,)] if seek else [()])
+    assert calls == ([(59,)] if seek else [()])
 
 
 @pytest.mark.parametrize("readers", [0, 1])
 def test_a_reader_that_ignores_start_is_refused(readers):
     def make(read):
         source = Shards([0], read, seek=True)
-        return StreamLoader(source, Buckets(4), lambda _: 1, window=20, num_readers=readers)
+        return in_lists(source, Buckets(4), lambda _: 1, window=20, num_readers=readers)
 
     def zeros(_, start):
         return [0] * (100 - start)
 
     assert len(flat(resumed(make(zeros), state_after(make(zeros), 11)))) == 56
     loader = make(lambda *_: range(100))
-    with pytest.raises(ValueError, match="read ignored start=39"):
+    with pytest.raises(ValueError, match="seek=True"):
         list(resumed(loader, state_after(loader, 11)))
 
 
@@ -241,7 +244,7 @@ def test_a_mix_in_other_lanes_loses_and_repeats_nothing(sizes):
         loader = stream(source, "buckets", grid_size=lanes)
         served += taken(resumed(loader, state) if state else loader, 9 * lanes + 1)
         state = loader.state_dict()
-    assert_whole_laps(source, state, tokens(served))
+    assert_whole_cycles(source, state, tokens(served))
 
 
 def test_a_source_or_a_shard_may_come_and_go():
@@ -268,23 +271,6 @@ def test_a_source_or_a_shard_may_come_and_go():
     assert len(set(tokens(served + later))) == len(tokens(served + later))
 
 
-def test_a_file_that_was_repaired_needs_no_flag(tmp_path):
-    files = [tmp_path / str(i) for i in range(5)]
-    for file in files:
-        file.write_text("a")
-
-    def make():
-        source = Shards(files, lambda file: read((int(file.name), 20)))
-        return stream(source, grid_size=2)
-
-    loader = make()
-    head = taken(loader, 4)
-    files[0].write_text("much longer")
-    assert tokens(head + list(resumed(make(), loader.state_dict()))) == all_tokens(
-        shards(*[20] * 5)
-    )
-
-
 def test_a_changed_policy_cuts_what_is_unserved_anew():
     documents = [{"ids": list(range(64 * i, 64 * i + 64))} for i in range(30)]
     first = stream(documents, Packs(8, oversize="split"), window=30)
@@ -297,7 +283,7 @@ def test_a_changed_policy_cuts_what_is_unserved_anew():
     state = state_after(first, 10)
     second = resumed(first.replace(policy=Packs(64, oversize="truncate")), state)
     assert [len(piece["ids"]) for piece in flat(second)] == [64] * 20
-    assert second.counts[0] == {"samples": 30, "tokens": 80 + 20 * 64, "skipped": 10 * 56}
+    assert counted(second) == [30, 80 + 20 * 64, 10 * 56]
 
 
 class Fixed(Policy):
@@ -386,7 +372,7 @@ def test_presharded_ranks_keep_their_own_samples_under_another_policy():
     with pytest.raises(ValueError, match="presharded stream saved in 2 lanes"):
         make(0, "budget", ranks=3).load_state_dict(states)
     with pytest.raises(ValueError, match="this rank's shards have changed"):
-        make(0, "budget").replace(source=shards(30)).load_state_dict(states[0])
+        make(0, "budget").replace(data=shards(30)).load_state_dict(states[0])
 
 
 def test_a_presharded_stream_may_change_its_ranks_and_shards_between_epochs():
@@ -423,7 +409,7 @@ def mix_state(rank, steps):
         (lambda: [state_after(stream(mix()), n) for n in (2, 3)], "different steps"),
         (lambda: state_after(stream(mix())) | {"step": 3}, "fails its checksum"),
         (lambda: {"epoch": 0}, "no 'omniloader_stream_format'"),
-        (lambda: state_after(stream(mix())) | {"omniloader_stream_format": 3}, "upgrade"),
+        (lambda: state_after(stream(mix())) | {"omniloader_stream_format": 4}, "upgrade"),
         (lambda: state_after(stream(mix())) | {"step": None}, "damaged: step"),
         (lambda: state_after(stream(mix())) | {"place": '{"due":'}, "damaged: place"),
         (lambda: state_after(stream(mix())) | {"settings": "{}"}, "damaged"),
@@ -445,33 +431,9 @@ def test_an_epochs_end_loads_under_other_settings():
     assert list(resumed(stream(shards(20, 9), "packs", seed=4), state)) == list(other)
 
 
-@pytest.mark.parametrize("steps", [3, 4], ids=["within a window", "at its edge"])
-@pytest.mark.parametrize(
-    ("changed", "message"),
-    [
-        (lambda shard: ({"ids": [0] * 21} for _ in read(shard)), "now has 21|other lengths"),
-        (lambda shard: [], "no longer a sample"),
-    ],
-)
-def test_a_changed_shard_raises_when_it_is_read_again(steps, changed, message):
-    state = state_after(stream(shards(40), "buckets"), steps)
-    with pytest.raises(ValueError, match=message) as error:
-        list(resumed(stream(shards(40, read=changed), "buckets"), state))
-    assert "shard [0, 40]" in str(error.value)
-
-
-def test_one_changed_length_among_the_unserved_samples_is_noticed():
-    data = list(read((0, 40)))
-    loader = stream(data, window=40)
-    unserved = {*range(39)} - {*flat(ids(taken(loader, 2)))}
-    data[min(unserved)]["ids"].append(0)
-    with pytest.raises(ValueError, match="other lengths than before"):
-        list(resumed(loader, loader.state_dict()))
-
-
 def test_shards_are_known_by_name_and_not_by_address(tmp_path):
     def make(*names):
-        return StreamLoader(
+        return in_lists(
             Shards([(name, object()) for name in names], lambda _: "ab"), Buckets(1), len
         )
 
@@ -483,7 +445,7 @@ def test_shards_are_known_by_name_and_not_by_address(tmp_path):
 
 
 def test_the_state_takes_about_a_bit_for_each_unserved_sample():
-    loader = StreamLoader(Shards(range(4), lambda _: range(20_000)), Buckets(50), int, grid_size=4)
+    loader = in_lists(Shards(range(4), lambda _: range(20_000)), Buckets(50), int, grid_size=4)
     assert len(json.dumps(state_after(loader, 400))) * 8 < 3 * 40_000
 
 
