@@ -2,36 +2,15 @@
 
 Lightning reads a loader's length once, perhaps before it has restored a checkpoint, and works
 out from its own counters where a resumed run goes on. No public hook corrects either, so this
-module does, at the start of each epoch. Nor does Lightning tell a loader why it is asked, so that
-is read from the call stack. The tests run all of it on the oldest and newest Lightning.
+module does, at the start of each epoch. The tests run all of it on the oldest and newest Lightning.
 """
 
+import copy
 import math
-from collections.abc import Sized
+from collections.abc import Callable, Sized
 from typing import Any
 
-from omniloader._run.guards import frame
-from omniloader.integrations._ranked import Entry
-
-
-def setting_up() -> Any:
-    """Return the fit loop that is setting up its loaders, if it is the caller."""
-    return frame(".loops.fit_loop", "setup_data").get("self")
-
-
-def estimates_steps() -> bool:
-    """Say whether a length is read for `estimated_stepping_batches`, and so for every epoch."""
-    return bool(frame(".trainer.trainer", "estimated_stepping_batches"))
-
-
-def calling_fetcher() -> object:
-    """Return what asks for an iterator. It tells training from validation, or from a look."""
-    return frame(".loops.fetchers", "__iter__", "__next__").get("self")
-
-
-def deepspeed_asks(loader: object) -> bool:
-    """Say whether DeepSpeed wants `loader.batch_sampler.batch_size`, to report throughput by."""
-    return frame(".deepspeed", "_auto_select_batch_size").get("train_dataloader") is loader
+from omniloader._state.wrappers import Entry
 
 
 class FitLoop:
@@ -51,7 +30,7 @@ class FitLoop:
         return _loaders_of(self._loop.epoch_loop.val_loop)
 
     @property
-    def fetcher(self) -> object:
+    def fetcher(self) -> Any:
         """What iterates the training loaders. Each setup of the data makes a new one."""
         return self._loop._data_fetcher
 
@@ -77,6 +56,29 @@ class FitLoop:
     @property
     def is_resuming(self) -> bool:
         return self._loop.is_resuming
+
+    @property
+    def is_running(self) -> bool:
+        """Whether the loop has begun. `estimated_stepping_batches` sets the loaders up before."""
+        return bool(self._trainer._signal_connector._original_handlers)  # set as the loop begins
+
+    @property
+    def is_setting_up(self) -> bool:
+        """Whether a new fetcher makes its first iterator, not knowing yet where the run resumes."""
+        return self.fetcher is not None and self.fetcher.iterator is None
+
+    def once_restored(self, action: Callable[[], None]) -> None:
+        """Call `action` after a checkpoint's counters are loaded, before the loop reads them."""
+
+        def setup_data() -> None:
+            del self._loop.setup_data
+            self._loop.setup_data()
+            action()
+
+        if self.is_running:
+            action()
+        else:
+            self._loop.setup_data = setup_data
 
     @property
     def states(self) -> list[tuple[Any, Entry]]:
@@ -131,10 +133,15 @@ class FitLoop:
         if self.position < self._loop.max_batches:
             self._batches.is_last_batch = False
 
-    def recount(self) -> None:
-        """Take the loaders' lengths for this epoch, and see that they get new iterators."""
-        trainer, loop, combined = self._trainer, self._loop, self._loop._combined_loader
-        combined.limits = [self._limit(each) for each in self.loaders]
+    def fetch_from(self, loaders: list[Any]) -> None:
+        """Make the fetcher read `loaders` in this epoch, and take their lengths.
+
+        Anyone else who loops over the trainer's own loaders then takes nothing from training.
+        """
+        trainer, loop, combined = self._trainer, self._loop, copy.copy(self._loop._combined_loader)
+        loop._combined_loader._iterator = None  # the copy has it now, and will release it
+        combined.flattened, combined.limits = loaders, list(map(self._limit, loaders))
+        self.fetcher.setup(combined)
         if not trainer.current_epoch or loop.is_resuming or loop.epoch_loop.restarting:
             iter(loop._data_fetcher)  # in all other epochs Lightning does so itself
         shortest = combined._mode == "min_size"

@@ -1,75 +1,79 @@
 """A loader that Lightning trains on. Lightning counts the epochs, and reads ahead of training."""
 
 import warnings
+from collections import deque
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import cached_property
-from itertools import repeat
 from typing import Any
 
-from omniloader._run.batched import BatchFeed
-from omniloader._run.feed import Place
-from omniloader._run.indexed import IndexedFeed
-from omniloader._run.loop import FeedLoader
+from omniloader._run.feed import Event, Place
+from omniloader._run.loader import BaseLoader, cursor_of, server_of
+from omniloader._run.serving import Item
+from omniloader._state.wrappers import Entry, state_in
 from omniloader.integrations._fit_loop import FitLoop
-from omniloader.integrations._ranked import Entry, state_in
 from omniloader.integrations._wrapper import deepspeed_boundary
-from omniloader.loading.steps import MeanOver, steps_of
-
-_READ_AHEAD = 8  # more than Lightning does, in case a user's iterable adds to that
+from omniloader.loading.steps import MeanOver, steps_from
 
 
 class Training:
-    """Starts `loader` where each epoch begins. With `mean_over`, its items are steps."""
+    """What Lightning's fetcher loops over. With `mean_over`, its items are steps."""
 
     def __init__(
-        self, loader: FeedLoader, trainer: Any, mean_over: MeanOver | None, data_changed: bool
+        self, loader: BaseLoader, trainer: Any, mean_over: MeanOver | None, data_changed: bool
     ) -> None:
-        self.loader, self._trainer, self._mean_over = loader, trainer, mean_over
-        self._data_changed = data_changed
-        self._first = self._start = loader.start
-        self._is_due = False  # whether the epoch's first pass is still to come
-        # The latest places, each with the number of items before it. A signal handler may save at
-        # any moment, so this is replaced and never changed.
-        self._places = [(0, self._first)]
+        self.loader, self._cursor, self.feed = loader, cursor_of(loader), cursor_of(loader).feed
+        self._trainer, self._mean_over, self._data_changed = trainer, mean_over, data_changed
+        self._per_item = self.feed.per_step if mean_over else 1
+        self._first = self._start = self._cursor.start
+        self._is_due = False  # whether the epoch's first loop is still to come
+        # The committed place and those read since, each with the number of items before it. A
+        # signal handler may save at any moment, so the list is replaced and never changed.
+        self._read: list[tuple[int, Place, list[Event]]] = [(0, self._first, [])]
 
     @property
     def place(self) -> Place:
         """The place after the last item that was trained on."""
-        trained, places = FitLoop(self._trainer).trained, self._places
-        return next((place for count, place in places[::-1] if count <= trained), places[0][1])
-
-    @property
-    def place_in_epoch(self) -> Place:
-        """Where Lightning's present epoch began, or where it will."""
-        epoch = self._order_of(FitLoop(self._trainer).epoch)
-        return self._start if self._start.epoch == epoch else self.loader.feed.first_place(epoch)
+        read, trained = self._read, FitLoop(self._trainer).trained
+        return next((place for count, place, _ in read[::-1] if count <= trained), read[0][1])
 
     @property
     def position(self) -> int:
         """The number of the epoch's items that came before a resume."""
-        return self._start.position // self._width
+        return self._start.position // self._per_item
 
-    def length(self, place: Place) -> int:
-        return -(-self.loader.feed.length(place) // self._width)
+    def commit(self) -> None:
+        """Tell the cursor of what Lightning has trained on since the last call."""
+        while len(self._read) > 1 and self._read[1][0] <= FitLoop(self._trainer).trained:
+            self._read = self._read[1:]
+            self._cursor.commit(*self._read[0][1:])
+
+    def length(self, start: Place) -> int:
+        return -(-self.feed.length(start) // self._per_item)
+
+    def __len__(self) -> int:
+        epoch = self._order_of(FitLoop(self._trainer).epoch)
+        return self.length(
+            self._start if self._start.epoch == epoch else self.feed.first_place(epoch)
+        )
 
     @cached_property
     def longest(self) -> int:
         """The most items of any epoch, since OneCycleLR fails on more steps than it was told."""
-        feed, epochs = self.loader.feed, range(max(1, self._trainer.max_epochs))
-        if isinstance(feed, BatchFeed) and feed.planner.has_known_count:
-            return self.length(self.place_in_epoch)
-        return max(self.length(feed.first_place(each)) for each in {*map(self._order_of, epochs)})
+        if getattr(self.feed, "has_fixed_length", False):
+            return len(self)
+        epochs = {*map(self._order_of, range(max(1, self._trainer.max_epochs)))}
+        return max(self.length(self.feed.first_place(each)) for each in epochs)
 
     def restored(self, saved: Entry) -> Place:
-        return self.loader.feed.restore(state_in(saved), self._data_changed)
+        return self.feed.restore(state_in(saved), self._data_changed)
 
     def enter(self, saved: Entry | None, goes_on: bool) -> None:
         """Begin Lightning's epoch. With `goes_on`, it is the rest of the `saved` one."""
-        loop, feed = FitLoop(self._trainer), self.loader.feed
+        loop, feed = FitLoop(self._trainer), self.feed
         epoch, overfits = self._order_of(loop.epoch), self._trainer.overfit_batches
         if overfits and loop.is_at_last_batch:
-            saved = None  # no pass would use it up, and the next epoch is epoch 0 again
+            saved = None  # no loop would use it up, and the next epoch is epoch 0 again
         # Nothing is trained after lr_find either, which takes its training back.
         is_new = bool(loop.trained) and not overfits
         place = self.place if is_new else self._first
@@ -82,44 +86,45 @@ class Training:
             self._check_mix(has_trained=is_new)
         if not feed.endless and (is_new or place.epoch != epoch):
             place = feed.first_place(epoch, place)
-        self._start, self._places, self._is_due = place, [(loop.trained, place)], True
-        self.loader.go_to(place)
-        self.loader.set_epoch(place.epoch)  # if it is finished, the pass is empty
+        self.commit()
+        self._start, self._read, self._is_due = place, [(loop.trained, place, [])], True
+        self._cursor.seek(place)
+        self._cursor.set_epoch(place.epoch)  # if it is finished, the loop is empty
+        self._cursor.begin()
 
-    def items(self, is_alone: bool) -> Iterator[Any]:
-        """Run a pass. Beside a longer loader, there are several in an epoch."""
-        loader, (count, place) = self.loader, self._places[-1]
-        if not self._is_due:
-            loader.go_to(place := loader.feed.first_place(place.epoch, place))
-        self._is_due, first = False, count
-        for count, (_, item) in enumerate(self.items_of(loader), first + 1):
-            self._places = [*self._places[-_READ_AHEAD:], (count, loader.reached)]
-            yield item
-        self._places = [*self._places[:-1], (count, loader.place)]
-        if isinstance(loader.feed, IndexedFeed) and is_alone:
+    def __iter__(self) -> Iterator[Any]:
+        count, start, _ = self._read[-1]
+        if not self._is_due:  # beside a longer loader, there are several loops in an epoch
+            start = self.feed.first_place(start.epoch, start)
+        self._is_due, promised = False, 0
+        if self.feed.size is not None and len(FitLoop(self._trainer).loaders) == 1:
+            promised = count + len(self) - self.position
+        for value, _, place, events in self._items(start):
             # Lightning validates only after as many items as it was told, and passes over a None.
-            # Items are missing if all of their samples were None, or if a step had no target.
-            yield from repeat(None, self.length(place) - self.position - (count - first))
+            is_served = value is not None or (count < promised and not start.finished)
+            count += is_served
+            self._read = [*self._read, (count, place, events)]
+            self.commit()
+            if is_served:
+                yield value
 
-    def items_of(self, loader: FeedLoader) -> Iterator[tuple[list[Any], Any]]:
-        """Loop over `loader`, which may be a twin of this one. Each item comes with its indices."""
+    def _items(self, start: Place) -> Iterator[Item]:
+        server, model = server_of(self.loader), self._trainer.strategy.model
         if self._mean_over is None:
-            pairs = loader.with_indices()
+            if server.settings.has_step_size:
+                raise TypeError(
+                    "with step_size or step_tokens, use LightningLoader(...).steps(...)"
+                )
+            items = server.batches(start)
         else:
-            model = self._trainer.strategy.model
-            steps, within = steps_of(loader, self._mean_over, model), deepspeed_boundary(model)
-            pairs = ((step.indices, step.within(within)) for step in steps)
-        for pair in pairs:
-            loader.keep_look()
-            if loader.reached.finished:
-                next(pairs, None)  # this stops the workers, and Lightning never asks past the end
-            yield pair
-
-    @property
-    def _width(self) -> int:
-        """How many of the feed's positions make an item."""
-        feed = self.loader.feed
-        return feed.share.per_step if self._mean_over and isinstance(feed, BatchFeed) else 1
+            items = steps_from(server, start, self._mean_over, model, check=False)
+        with closing(items):
+            for item in items:
+                if item.place.finished:
+                    deque(items, 0)  # this stops the workers, and Lightning never asks past the end
+                if self._mean_over and item.value:
+                    item = item._replace(value=item.value.within(deepspeed_boundary(model)))
+                yield item
 
     def _order_of(self, epoch: int) -> int:
         return 0 if self._trainer.overfit_batches else epoch

@@ -5,57 +5,42 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeAlias
 
-from torch.utils.data import DataLoader
-
-from omniloader._run.indexed import IndexedFeed
-from omniloader._run.loop import FeedLoader
-from omniloader.integrations._ranked import Entry, entry_of, load_entry
-from omniloader.integrations._sampler_loader import SamplerLoader
+from omniloader._run.feed import Feed
+from omniloader._run.loader import BaseLoader, cursor_of
+from omniloader._run.ranks import gather_from_ranks
+from omniloader._state.wrappers import Entry, state_in, stream_entry
 from omniloader.loading import Loader
-from omniloader.loading.steps import MeanOver, Step, steps_of
+from omniloader.loading.steps import MeanOver, Step, loop_steps
 
-Given: TypeAlias = FeedLoader | DataLoader[Any]
 Context: TypeAlias = Callable[[], AbstractContextManager[Any]]
 
 
-class Wrapper:
-    """Shows what it wraps. It is no `DataLoader` on purpose, because frameworks shard those."""
+def entry_of(feed: Feed, state: dict[str, Any]) -> dict[str, Any]:
+    """Return what a framework's checkpoint holds of one of the feed's states."""
+    if feed.size is not None:
+        return state
+    # Ranks that run dry apart have states of their own, and frameworks keep only the first rank's.
+    return stream_entry(gather_from_ranks(state, feed.world.num_replicas if feed.uneven else 1))
 
-    @property
-    def _loader(self) -> FeedLoader:
-        raise NotImplementedError
+
+class LoopWrapper:
+    """For frameworks that leave the loop to the user. It is no `DataLoader`, which they shard.
+
+    Attributes:
+        batch_sampler: This rank's part of a DataLoader's batch sampler, or else `None`.
+    """
+
+    def __init__(
+        self, loader: BaseLoader, to_device: Callable[[Any], Any], data_changed: bool
+    ) -> None:
+        self._loader, self._to_device, self._data_changed = loader, to_device, data_changed
+        self.batch_sampler = getattr(loader, "batch_sampler", None)
+        self.dataset = getattr(loader, "dataset", None)
 
     @property
     def counts(self) -> dict[Any, dict[str, float]]:
         """What this rank has served. Read it here, as the wrapper may use a copy of your loader."""
         return self._loader.counts
-
-    @property
-    def batch_sampler(self) -> Any:
-        """This rank's part of a DataLoader's batch sampler, or else `None`."""
-        return loader.batch_sampler if isinstance(loader := self._loader, SamplerLoader) else None
-
-    @property
-    def stream(self) -> FeedLoader:
-        """This rank's loader, if its data is a stream."""
-        if isinstance(self._loader.feed, IndexedFeed):
-            raise AttributeError("a loader of indexed data has no stream")
-        return self._loader
-
-
-class LoopWrapper(Wrapper):
-    """For frameworks that leave the loop to the user. It puts the batches on the device."""
-
-    def __init__(
-        self, loader: FeedLoader, to_device: Callable[[Any], Any], data_changed: bool
-    ) -> None:
-        self._ranked, self._to_device, self._data_changed = loader, to_device, data_changed
-        if isinstance(loader, SamplerLoader):
-            self.dataset = loader.dataset
-
-    @property
-    def _loader(self) -> FeedLoader:
-        return self._ranked
 
     @property
     def epoch(self) -> int:
@@ -68,7 +53,8 @@ class LoopWrapper(Wrapper):
 
     def __len__(self) -> int:
         """Return this rank's batches in the whole epoch, or with a step size, the epoch's steps."""
-        return self._loader.feed.length(self._loader.start)
+        cursor = cursor_of(self._loader)
+        return cursor.feed.length(cursor.start)
 
     def __iter__(self) -> Iterator[Any]:
         return (batch for _, batch in self.with_indices())
@@ -78,11 +64,11 @@ class LoopWrapper(Wrapper):
         pairs = self._loader.with_indices()
         return ((indices, self._to_device(batch)) for indices, batch in pairs)
 
-    def map(self, fn: Callable[[Any], Any]) -> list[Any]:
+    def map(self, fn: Callable[[Any], Any], **options: Any) -> Any:
         """Return `fn`'s output for each sample in the dataset's order, as `Loader.map` does."""
         if not isinstance(loader := self._loader, Loader):
             raise TypeError("map needs a Loader; or use loader.batch_sampler.restore_order")
-        return loader.map(lambda batch: fn(self._to_device(batch)))
+        return loader.map(lambda batch: fn(self._to_device(batch)), **options)
 
     def skip(self, steps: int) -> None:
         """Pass over the next `steps` steps without loading them. Call it on every process."""
@@ -90,14 +76,14 @@ class LoopWrapper(Wrapper):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the whole job's place after the last batch that the loop took."""
-        return entry_of(self._loader)
+        return entry_of(cursor_of(self._loader).feed, self._loader.state_dict())
 
     def load_state_dict(self, state: Entry) -> None:
         """Make the next loop the rest of the saved epoch, on any number of ranks."""
-        load_entry(self._loader, state, self._data_changed)
+        self._loader.load_state_dict(state_in(state), data_changed=self._data_changed)
 
     def _steps(self, mean_over: MeanOver, model: Any, unfinished: Context) -> Iterator[Step]:
-        steps = steps_of(self._loader, mean_over, model)
+        steps = loop_steps(self._loader, mean_over, model)
         return (step.map(self._to_device).within(unfinished) for step in steps)
 
 

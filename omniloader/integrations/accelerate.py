@@ -9,14 +9,9 @@ from accelerate.data_loader import DataLoaderStateMixin
 from accelerate.utils import send_to_device
 from typing_extensions import override
 
-from omniloader.integrations._ranked import on_ranks
-from omniloader.integrations._ranks import Ranks
-from omniloader.integrations._wrapper import (
-    Given,
-    LoopWrapper,
-    check_no_accumulation,
-    switched_off,
-)
+from omniloader._run.loader import cursor_of
+from omniloader.integrations._ranks import Given, Ranks, on_ranks
+from omniloader.integrations._wrapper import LoopWrapper, check_no_accumulation, switched_off
 from omniloader.loading.steps import MeanOver, Step
 
 __all__ = ["AccelerateLoader"]
@@ -81,7 +76,7 @@ class AccelerateLoader(LoopWrapper):
         progress.begin()
         try:
             for item in items:
-                progress.end_of_dataloader = self._loader.reached.finished
+                progress.end_of_dataloader = cursor_of(self._loader).reached.finished
                 yield item
         finally:
             progress.end()

@@ -5,9 +5,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from omniloader.integrations._ranked import on_ranks
-from omniloader.integrations._ranks import Ranks
-from omniloader.integrations._wrapper import Given, LoopWrapper, deepspeed_boundary
+from omniloader.integrations._ranks import Given, Ranks, on_ranks
+from omniloader.integrations._wrapper import LoopWrapper, deepspeed_boundary
 from omniloader.loading.steps import MeanOver, Step
 
 __all__ = ["FabricLoader"]

@@ -7,27 +7,26 @@ import copy
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 from torch.utils.data import DataLoader, SequentialSampler
-from typing_extensions import override
 
-from omniloader._run.indexed import IndexedFeed
-from omniloader._run.loop import FeedLoader
+from omniloader._run.guards import frame
+from omniloader._run.loader import BaseLoader, cursor_of
 from omniloader._run.ranks import gather_from_ranks
-from omniloader.integrations import _fit_loop
+from omniloader._state.wrappers import Entry
+from omniloader.attention import check_model
 from omniloader.integrations._fit_loop import FitLoop
-from omniloader.integrations._ranked import Entry, as_entry, check_given, on_ranks
-from omniloader.integrations._ranks import Ranks
+from omniloader.integrations._ranks import Given, Ranks, check_given, on_ranks
 from omniloader.integrations._training import Training
-from omniloader.integrations._wrapper import Given, Wrapper
+from omniloader.integrations._wrapper import entry_of
 from omniloader.loading.mapping import check_one_output_each, rows_of
-from omniloader.loading.steps import MeanOver
+from omniloader.loading.steps import MeanOver, loop_steps
 
 __all__ = ["LightningLoader"]
 
 
-class LightningLoader(Wrapper):
+class LightningLoader:
     """A loader that Lightning shards once, reshuffles each epoch and resumes exactly.
 
     Return it from a `*_dataloader` hook, or pass it to `fit`, `validate`, `test` or `predict`.
@@ -55,10 +54,11 @@ class LightningLoader(Wrapper):
         self._given, self._trainer, self._replan = loader, trainer, replan
         self._data_changed = data_changed
         self._mean_over: MeanOver | None = None
-        self._made: dict[Ranks, tuple[Training, FeedLoader]] = {}
+        self._made: dict[Ranks, tuple[Training, BaseLoader]] = {}
         self._saved: Entry | None = None  # a checkpoint's entry, until its epoch begins
         self._begun: tuple[object, int] | None = None  # the fetcher and epoch of the last start
-        self._evaluated: list[list[Any]] | None = None  # the last pass's indices, unless it trained
+        self._evaluated: list[list[Any]] | None = None  # the last loop's indices, unless it trained
+        self._is_checked = False
         self._promised: int | None = None  # the length that Lightning read while it set up
 
     def steps(self, mean_over: MeanOver) -> "LightningLoader":
@@ -75,10 +75,10 @@ class LightningLoader(Wrapper):
             outputs: What `predict` returned, or the like for the last validation or test. Each
                 batch's is what the function of `Loader.map` returns.
         """
-        feed, batches, outputs = self._loader.feed, self._evaluated or [], list(outputs)
-        if not isinstance(feed, IndexedFeed):
+        feed, batches, outputs = self._training.feed, self._evaluated or [], list(outputs)
+        if feed.size is None:
             raise TypeError("restore_order needs indexed data; let a stream's samples carry ids")
-        check_one_output_each(feed)
+        check_one_output_each(cast(Any, feed))
         if len(outputs) != len(batches):
             raise ValueError(
                 f"outputs must have an item for each of the last evaluation's {len(batches)} "
@@ -87,51 +87,53 @@ class LightningLoader(Wrapper):
         rows = chain.from_iterable(map(rows_of, outputs, map(len, batches)))
         own = list(zip(chain.from_iterable(batches), rows, strict=True))
         found = dict(chain(*gather_from_ranks(own, feed.world.num_replicas, feed.world.group)))
-        return [found.get(index) for index in range(len(feed.planner.lengths))]
+        return [found.get(index) for index in range(feed.size)]
 
     @property
-    @override
+    def counts(self) -> dict[Any, dict[str, float]]:
+        """What this rank has served. Read it here, as the wrapper may use a copy of your loader."""
+        self._training.commit()
+        return self._loader.counts
+
+    @property
     def batch_sampler(self) -> Any:
         """This rank's part of a DataLoader's batch sampler, or else `None`."""
-        if _fit_loop.deepspeed_asks(self):
+        if frame(".deepspeed", "_auto_select_batch_size").get("train_dataloader") is self:
             raise AttributeError("batch sizes vary, so DeepSpeed must keep its default")
-        return super().batch_sampler
+        return getattr(self._loader, "batch_sampler", None)
 
     def __len__(self) -> int:
         """Return the number of this rank's batches or steps in the whole epoch."""
-        training = self._training
         if not self._is_training:
-            return training.length(training.loader.feed.first_place(0))
-        is_estimate = _fit_loop.estimates_steps()
-        length = training.longest if is_estimate else training.length(training.place_in_epoch)
-        if _fit_loop.setting_up():
+            return self._training.length(self._training.feed.first_place(0))
+        length = len(self._training) if self._loop.is_running else self._training.longest
+        if frame(".loops.fit_loop", "setup_data"):
             self._promised = length
         return length
 
     def __iter__(self) -> Iterator[Any]:
-        if (fit_loop := _fit_loop.setting_up()) and fit_loop.trainer is not self._trainer:
+        fit_loop = frame(".loops.fit_loop", "setup_data").get("self")
+        if fit_loop and fit_loop.trainer is not self._trainer:
             raise RuntimeError(
                 "this LightningLoader was made for another Trainer, so it would neither reshuffle "
                 "nor resume; make a new one for each Trainer, or return it from train_dataloader()"
             )
-        fetcher = _fit_loop.calling_fetcher()
-        if self._is_listed and fetcher is not None and fetcher is self._loop.fetcher:
-            # While it sets up, Lightning makes an iterator without knowing where it will resume.
-            is_settled = self._begun and self._begun[0] is fetcher
-            return self._training_pass() if is_settled else iter(())
         if self._is_training and not self._is_listed:
-            return self._hidden_pass()
-        return self._evaluation_pass()
+            return self._hidden_training()
+        if self._is_training and self._loop.is_setting_up:
+            self._loop.once_restored(self._reopen_last_epoch)
+            return iter(())
+        return self._evaluation()
 
     def state_dict(self) -> dict[str, Any]:
         """Return the whole job's place after the last batch that was trained on."""
         if saved := self._saved or self._loop.state_of(self):
             return dict(saved)
-        loader = self._training.loader
-        return as_entry(loader, loader.feed.save(self._training.place))
+        feed = self._training.feed
+        return entry_of(feed, feed.save(self._training.place))
 
     def load_state_dict(self, state: Entry) -> None:
-        """Make the next training pass the rest of the saved epoch, on any number of ranks."""
+        """Make the next training loop the rest of the saved epoch, on any number of ranks."""
         self._saved = state
         if self._is_training and not self._is_listed and state["epoch"] < self._loop.epoch:
             self._loop.resume_before(self._loop.epoch)
@@ -151,14 +153,14 @@ class LightningLoader(Wrapper):
         return self._trainer.training and (self._is_listed or self not in self._loop.val_loaders)
 
     @property
-    def _parts(self) -> tuple[Training, FeedLoader]:
-        """The training, and a twin of its loader for every other pass, which moves no place."""
-        # Looked up late, and by rank: this object may be made before the processes are.
+    def _parts(self) -> tuple[Training, BaseLoader]:
+        """The training, and a copy of its loader for every other loop."""
+        # Made late, and by rank: this object may be made before the processes are.
         ranks = Ranks.of_strategy(self._trainer.strategy)
         if ranks not in self._made:
-            loader = on_ranks(self._given, ranks, self._replan)
-            training = Training(loader, self._trainer, self._mean_over, self._data_changed)
-            self._made[ranks] = training, copy.copy(loader)
+            trained = on_ranks(self._given, ranks, self._replan)
+            training = Training(trained, self._trainer, self._mean_over, self._data_changed)
+            self._made[ranks] = training, on_ranks(copy.copy(self._given), ranks, self._replan)
         return self._made[ranks]
 
     @property
@@ -166,26 +168,30 @@ class LightningLoader(Wrapper):
         return self._parts[0]
 
     @property
-    @override
-    def _loader(self) -> FeedLoader:
+    def _loader(self) -> BaseLoader:
         is_fitting = self._trainer.training and self._is_listed
         return self._training.loader if is_fitting or self._evaluated is None else self._parts[1]
 
-    def _evaluation_pass(self) -> Iterator[Any]:
+    def _evaluation(self) -> Iterator[Any]:
         """Serve epoch 0, so that every evaluation has the same batches."""
-        training, loader = self._parts
-        loader.go_to(loader.feed.first_place(0))
+        if not self._is_training:  # a look may be taken on one rank alone
+            self._check_packs()
+        cursor = cursor_of(loader := self._parts[1])
+        cursor.seek(cursor.feed.first_place(0))
+        loader.set_epoch(0)
+        if self._mean_over is None:
+            pairs = loader.with_indices()
+        else:
+            steps = loop_steps(loader, self._mean_over, self._trainer.strategy.model)
+            pairs = ((step.indices, step) for step in steps)
         self._evaluated = served = []
-        for indices, item in training.items_of(loader):
-            served.append(indices if isinstance(loader.feed, IndexedFeed) else [])
+        for indices, item in pairs:
+            served.append([] if cursor.feed.size is None else indices)
+            if cursor.reached.finished:
+                next(pairs, None)  # this stops the workers, and Lightning never asks past the end
             yield item
 
-    def _training_pass(self) -> Iterator[Any]:
-        for item in self._training.items(is_alone=self._loop.loaders == [self]):
-            self._evaluated = None
-            yield item
-
-    def _hidden_pass(self) -> Iterator[Any]:
+    def _hidden_training(self) -> Iterator[Any]:
         self._enter(goes_on=True)
         if self._promised and self._promised != (length := len(self)):
             raise RuntimeError(
@@ -193,7 +199,7 @@ class LightningLoader(Wrapper):
                 f"{self._promised}, and cannot recount a loader inside an iterable of your own; "
                 "give Lightning the LightningLoader itself, or pin a sampler's num_batches="
             )
-        yield from self._training_pass()
+        yield from self._training
 
     def _begin_epoch(self) -> None:
         """Put our training loaders and Lightning's counters at the same place."""
@@ -202,22 +208,29 @@ class LightningLoader(Wrapper):
             return
         if self._begun == (loop.fetcher, loop.epoch):  # another of ours has done it for all
             return
-        ours = [each for each in loop.loaders if isinstance(each, LightningLoader)]
-        is_within = loop.is_resuming and self._resume(ours)
-        for each in ours:
+        is_within = loop.is_resuming and self._resume()
+        for each in (ours := self._ours):
             each._enter(goes_on=is_within or not loop.is_resuming)
-        loop.recount()
+        loop.fetch_from([each._training if each in ours else each for each in loop.loaders])
         if not is_within or len(loop.loaders) > 1:
             return
-        if isinstance(self._loader.feed, IndexedFeed):
+        if self._training.feed.size is not None:
             loop.move_to(self._training.position)  # other ranks or settings give another count
         elif not self._training.place.finished:
             loop.expect_more()
 
-    def _resume(self, ours: list["LightningLoader"]) -> bool:
+    @property
+    def _ours(self) -> list["LightningLoader"]:
+        return [each for each in self._loop.loaders if isinstance(each, LightningLoader)]
+
+    def _reopen_last_epoch(self) -> None:
+        """Lightning counts an epoch that it stopped as done, and after the last begins no other."""
+        if self._loop.is_resuming and self._loop.epoch == self._trainer.max_epochs:
+            self._ours[0]._resume()
+
+    def _resume(self) -> bool:
         """Settle where a resumed run goes on, and return whether that is within an epoch."""
-        loop = self._loop
-        states = loop.states
+        loop, ours, states = self._loop, self._ours, self._loop.states
         for each, state in states:
             if each in ours:
                 each._saved = state
@@ -249,9 +262,16 @@ class LightningLoader(Wrapper):
             return place.position > 0 or place.finished
         return True
 
+    def _check_packs(self) -> None:
+        if not self._is_checked:
+            check_model(self._trainer.strategy.model, self._training.loader.collate_fn)
+            self._is_checked = True
+
     def _enter(self, goes_on: bool) -> None:
+        self._check_packs()
         self._training.enter(self._saved, goes_on)
-        self._saved, self._begun = None, (self._loop.fetcher, self._loop.epoch)
+        self._saved = self._evaluated = None
+        self._begun = self._loop.fetcher, self._loop.epoch
 
 
 class _EpochHook(SequentialSampler):

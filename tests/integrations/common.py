@@ -1,6 +1,8 @@
 """One task and one set of checks for all the frameworks."""
 
 import json
+import multiprocessing
+import sys
 from itertools import product
 
 import torch
@@ -21,6 +23,7 @@ from omniloader import (
     TokenBudgetBatchSampler,
 )
 from tests.helpers import at_epoch, flat, some_lengths
+from tests.ranks import on_ranks
 
 SIZE = 27
 LENGTHS = some_lengths(SIZE)
@@ -90,6 +93,13 @@ def epoch_loader(workers=0):
         num_workers=workers,
         persistent_workers=workers > 0,
     )
+
+
+def on_warm_ranks(size, function, *args):
+    """Ranks fork from a server. It imports the collected tests, so that no rank has to."""
+    tests = [name for name in sys.modules if name.startswith("tests.integrations.")]
+    multiprocessing.set_forkserver_preload(["torch._dynamo", *tests])
+    return on_ranks(size, function, *args)
 
 
 def from_all_ranks(value):

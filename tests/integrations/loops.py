@@ -6,7 +6,6 @@ is one start of a program: `wrap(loader)`, `save(path)` and `load(path)`.
 
 import json
 import logging
-import multiprocessing
 import os
 import warnings
 
@@ -41,25 +40,28 @@ from tests.integrations.common import (
     from_all_ranks,
     indexed,
     loader_of,
+    on_warm_ranks,
     read_rows,
     save_steps,
     source_of,
     step_of_epoch_1,
     varying,
 )
-from tests.ranks import on_ranks
-
-multiprocessing.set_forkserver_preload(["omniloader", "pytest", "lightning", "accelerate"])
 
 EPOCHS = 3
 DOCUMENTS = [[(index + i * i) % 7 for i in range(n + 1)] for index, n in enumerate(LENGTHS)]
-# What the last release saved on two ranks, one step into epoch 1, and what it had served by then.
-RELEASED = json.loads((ROOT / "tests/fixtures/released_wrappers.json").read_text())
+# What two releases saved on two ranks, one step into epoch 1, and what they had served by then.
+RELEASED = [
+    (name, saved)
+    for file in ("released_wrappers.json", "released_loader_wrappers.json")
+    for name, saved in json.loads((ROOT / "tests/fixtures" / file).read_text()).items()
+]
+MADE_WITH = {"sampler": LOADERS["varying"], "loader": indexed, "stream": source_of}
 
 
 def launch(size, function, *args):
     """Return what `function` returns on each rank, in an environment like torchrun's."""
-    return on_ranks(size, _as_under_torchrun, function, *args)
+    return on_warm_ranks(size, _as_under_torchrun, function, *args)
 
 
 def _as_under_torchrun(function, *args):
@@ -216,7 +218,7 @@ def check_evaluation(start, folder):
     run, later = start(), start()
     held_out = run.wrap(source_of(tail="uneven"))
     assert sorted(flat(flat(from_all_ranks(labels(held_out))))) == list(range(SIZE))
-    assert sum(from_all_ranks(held_out.stream.counts[0]["samples"])) == SIZE
+    assert sum(from_all_ranks(held_out.counts[0]["samples"])) == SIZE
     run.save(folder / "uneven")
     from_all_ranks(None)
     loaded = later.wrap(source_of(tail="uneven"))
@@ -245,17 +247,15 @@ def check_looks(start):
         del kept
         assert loader.epoch == 1
 
-        # A loop that trains on one batch and then stops was more than a look.
+        # Nothing tells whether a single batch was trained on, so it is served again.
         loader, resumed = start().wrap(make()), start().wrap(make())
         for _ in loader:
-            torch.optim.SGD([torch.zeros(1)]).step()
             break
         resumed.load_state_dict(loader.state_dict())
-        assert labels(resumed) == plain[1:]
+        assert labels(resumed) == plain
 
     loader, seen = start().wrap(LOADERS["varying"]()), []
     for batch in loader:
-        torch.optim.SGD([torch.zeros(1)]).step()
         state = loader.state_dict()
         next(iter(loader))
         assert loader.state_dict() == state
@@ -284,12 +284,13 @@ def check_changed_data(start, folder):
 
 
 def check_released(start, write, folder):
-    """`write(entry, path)` makes the checkpoint that the last release would have."""
-    for name, make in (("sampler", LOADERS["varying"]), ("stream", source_of)):
-        (entry,) = RELEASED[name]["fit_loop"]["state_dict"]["combined_loader"]
-        write(entry, folder / name)
-        after = train(start(), make(), load=folder / name)
-        check_complete(RELEASED[name]["seen"] + flat(from_all_ranks(after)), EPOCHS)
+    """`write(entry, path)` makes the checkpoint that a release would have."""
+    for number, (name, saved) in enumerate(RELEASED):
+        if name in MADE_WITH:
+            (entry,) = saved["fit_loop"]["state_dict"]["combined_loader"]
+            write(entry, folder / str(number))
+            after = train(start(), MADE_WITH[name](), load=folder / str(number))
+            check_complete(saved["seen"] + flat(from_all_ranks(after)), EPOCHS)
 
 
 def with_a_gap():

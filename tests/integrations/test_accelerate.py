@@ -1,4 +1,5 @@
 import json
+from itertools import zip_longest
 
 import pytest
 import torch
@@ -109,7 +110,23 @@ def train_in_steps(accelerator):
     return syncs
 
 
+def two_loaders_step_side_by_side(accelerator):
+    model = loops.bigrams()
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=1))
+    loaders = (AccelerateLoader(loops.stepping(seed=seed), accelerator) for seed in (0, 1))
+    for steps in zip(*(each.steps("next_tokens", model) for each in loaders), strict=True):
+        for pairs in zip_longest(*steps):
+            for batch, weight in filter(None, pairs):
+                accelerator.backward(loops.loss_of(model, batch) * weight)
+        optimizer.step()
+        optimizer.zero_grad()
+    first, *others = from_all_ranks(model.module.weight.tolist())
+    assert others == [first] * len(others)
+    assert first != loops.bigrams().weight.tolist()
+
+
 def syncs_in_steps():
+    two_loaders_step_side_by_side(Accelerator(cpu=True))
     return len(train_in_steps(Accelerator(cpu=True)))
 
 

@@ -269,6 +269,28 @@ def test_an_epoch_that_max_steps_stopped_is_finished(tmp_path, make, reload):
 
 
 @both_kinds
+@pytest.mark.parametrize("estimates", [False, True])
+def test_the_last_epoch_is_finished_after_max_time(tmp_path, make, estimates):
+    class Slow(Recorder):
+        def on_before_backward(self, loss):
+            if len(self.steps) == 3:
+                self.trainer.callbacks[0]._offset = 60  # the Timer's
+
+    def job(model, checkpoint, minutes):
+        saver = ModelCheckpoint(tmp_path / str(minutes), "last")
+        options = {"max_epochs": 1, "limit_val_batches": 0, "enable_checkpointing": True}
+        trainer = trainer_of(max_time={"minutes": minutes}, callbacks=[saver], **options)
+        trainer.fit(model, ckpt_path=checkpoint)
+        return model.steps, saver.best_model_path
+
+    first, stopped = job(Slow(make, estimates=estimates), None, 1)
+    second, finished = job(Recorder(make, estimates=estimates), stopped, 2)
+    assert len(first) == 3
+    assert first + second == fit(Recorder(make), max_epochs=1).steps
+    assert not job(Recorder(make, estimates=estimates), finished, 3)[0]
+
+
+@both_kinds
 def test_a_batch_in_flight_at_a_crash_is_served_again(tmp_path, make):
     class Failing(Recorder):
         def on_before_backward(self, loss):
@@ -293,8 +315,8 @@ def with_loop_state(fit_loop, path, devices=1):
 
 
 def check_released(path, devices):
-    for name, make in (("sampler", LOADERS["varying"]), ("stream", source_of), ("mix", mix)):
-        saved = loops.RELEASED[name]
+    for name, saved in loops.RELEASED:
+        make = loops.MADE_WITH.get(name, mix)
         checkpoint = with_loop_state(saved["fit_loop"], path, devices)
         options = {"limit_val_batches": 0, "limit_train_batches": 12 if make is mix else None}
         model = fit(Recorder(make), devices, checkpoint, **options)
@@ -464,7 +486,7 @@ def test_a_stream_counts_on_after_an_epoch_end_checkpoint(tmp_path):
     name = f"{fit(Recorder(source_of), save=tmp_path).validated_at[0]}-epoch"
     trainer = trainer_of(limit_val_batches=0)
     trainer.fit(Recorder(source_of), ckpt_path=tmp_path / name)
-    assert trainer.train_dataloader.stream.counts[0]["samples"] == 3 * SIZE
+    assert trainer.train_dataloader.counts[0]["samples"] == 3 * SIZE
 
 
 def test_a_batch_sampler_kept_from_the_hook_follows_a_resume(tmp_path):

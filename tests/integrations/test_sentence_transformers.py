@@ -13,7 +13,6 @@ from omniloader import (
     LengthBucketBatchSampler,
     Loader,
     ShuffledSampler,
-    TokenBudgetBatchSampler,
 )
 from omniloader.integrations.transformers import BatchSamplerTrainer
 from tests.helpers import flat
@@ -97,23 +96,13 @@ def our_samplers_go_in_its_hook(folder):
     assert all(len({anchor < 12 for anchor, _ in batch}) == 1 for batch in batches)
 
 
-def of_one_size(dataset, batch_size, **others):
-    return LengthBucketBatchSampler(ShuffledSampler(len(dataset)), [1] * len(dataset), batch_size)
-
-
-def under_its_own_trainer(folder, batch_sampler):
-    """Train on two datasets without `BatchSamplerTrainer`, and return the anchors of each batch."""
-    ours, seen = trainer_of(folder, None, batch_sampler=batch_sampler), []
-    ours.loss.register_forward_pre_hook(lambda _, args: seen.append(args[0][0]["input_ids"]))
-    parts = DatasetDict(a=PAIRS.select(range(12)), b=PAIRS.select(range(12, 24)))
-    SentenceTransformerTrainer(ours.model, ours.args, parts, loss=ours.loss).train()
-    return [batch.tolist() for batch in seen]
-
-
-def test_its_own_trainer_takes_our_samplers_where_it_loses_nothing(tmp_path):
-    assert sorted(flat(under_its_own_trainer(tmp_path, of_one_size))) == list(range(24))
-    with pytest.raises(TypeError, match="all batches to have one size"):
-        under_its_own_trainer(tmp_path, lambda *_, **__: TokenBudgetBatchSampler([0], [1], 4))
+def test_its_own_trainer_takes_our_samplers_over_one_dataset(tmp_path):
+    ours, seen = trainer_of(tmp_path, None, batch_sampler=hook), []
+    ours.loss.register_forward_pre_hook(
+        lambda _, args: seen.extend(args[0][0]["input_ids"].tolist())
+    )
+    SentenceTransformerTrainer(ours.model, ours.args, PAIRS, loss=ours.loss).train()
+    assert sorted(seen) == list(range(24))
 
 
 def unequal_batches_are_gathered(folder):
@@ -135,8 +124,6 @@ def unequal_batches_are_gathered(folder):
 def on_two(folder):
     our_samplers_go_in_its_hook(folder)
     unequal_batches_are_gathered(folder)
-    with pytest.raises(TypeError, match="all batches to have one size"):
-        under_its_own_trainer(folder, of_one_size)
 
 
 def test_one_process(tmp_path):
@@ -145,6 +132,11 @@ def test_one_process(tmp_path):
 
 def test_two_processes(tmp_path):
     on_processes(2, on_two, tmp_path)
+
+
+def test_in_batch_negatives_are_not_cut(tmp_path):
+    with pytest.raises(ValueError, match="unpad"):
+        trainer_of(tmp_path, lambda pairs: by_four(pairs, step_size=8)).train()
 
 
 def test_rules_that_would_be_ignored_are_refused(tmp_path):

@@ -187,7 +187,7 @@ def another_sampler_is_refused_or_replanned(folder):
     checkpoint = folder / "checkpoint-1"
     with pytest.raises(ValueError, match=r"max_tokens was 72.*replan=True"):
         run(folder, smaller(), checkpoint)
-    with pytest.raises(ValueError, match="no state of a stream"):
+    with pytest.raises(ValueError, match="cannot resume from"):
         run(folder, stream(), checkpoint, max_steps=5)
     later, _ = run(folder, smaller(), checkpoint, replan=True, num_train_epochs=1)
     assert samples_of(first.model.seen[:1] + later.model.seen) == ALL
@@ -225,20 +225,27 @@ def released_checkpoints_finish_their_epoch(folder):
 
 
 def released_places_load(folder):
-    """The fixture has what omniloader 0.2 saved, and the batches that it went on to train on."""
+    """The fixtures have what two releases saved, and the batches that they went on to train on."""
     run(folder, varying(), max_steps=1, **SAVING)
-    checkpoint, builds = (
-        folder / "checkpoint-1",
-        {"sampler": varying, "stream": stream, "mix": mixed},
+    checkpoint = folder / "checkpoint-1"
+    builds = {
+        "sampler": varying,
+        "stream": stream,
+        "mix": mixed,
+        "loader": indexed,
+        "steps": stepped,
+    }
+    files = (
+        f"tests/fixtures/released_{name}.json" for name in ("trainer_places", "loader_trainer")
     )
-    for saved in json.loads((ROOT / "tests/fixtures/released_trainer_places.json").read_text()):
+    for saved in flat(json.loads((ROOT / file).read_text()) for file in files):
         if process() == 0:
             (checkpoint / "omniloader.json").write_text(json.dumps(saved["file"]))
             state = {name: saved[name] for name in ("epoch", "global_step")}
             state["train_batch_size"] = 8
             (checkpoint / "trainer_state.json").write_text(json.dumps(state))
         barrier()
-        options = {"gradient_accumulation_steps": 2, "max_steps": 20}
+        options = {"gradient_accumulation_steps": 1 + (saved["data"] != "steps"), "max_steps": 20}
         trainer, log = run(folder, builds[saved["data"]](), checkpoint, **options)
         if saved["data"] == "mix":  # it has no end, but must not go back to its start
             again, _ = run(folder, mixed(), **options)
@@ -246,8 +253,12 @@ def released_places_load(folder):
             assert trainer.state.global_step == 20
             continue
         seen = trainer.model.seen[: log.ends[0]]
-        assert samples_of(seen) == sorted(flat(flat(saved["rest"])))
-        if saved["data"] == "sampler" and len(saved["rest"]) == processes():
+        rest = sorted(flat(flat(saved["rest"])))
+        if saved["data"] == "steps":  # stand-ins repeat some
+            assert {*samples_of(seen)} == {*rest}
+        else:
+            assert samples_of(seen) == rest
+        if saved["data"] in ("sampler", "loader") and len(saved["rest"]) == processes():
             assert seen == saved["rest"][process()]
 
 
@@ -293,9 +304,9 @@ ALMOST_DONE = {
 
 def one_sample_is_left_for_two_ranks(folder):
     for steps, build in ALMOST_DONE.items():
-        with pytest.warns(UserWarning, match="1 samples .* left out"):
-            _, log = run(folder, build(), folder / f"checkpoint-{steps}", max_steps=steps + 3)
-        assert [int(epoch) for epoch in log.epochs] == [1, 1, 1]
+        trainer, log = run(folder, build(), folder / f"checkpoint-{steps}", max_steps=steps + 3)
+        assert len({*samples_of(trainer.model.seen[: log.ends[0]])}) == 1
+        assert [int(epoch) for epoch in log.epochs[1:]] == [1, 1]
 
 
 def uneven_ranks_are_refused(folder):
@@ -377,7 +388,7 @@ def test_a_bare_loader_is_refused_as_a_dataloader(tmp_path):
 def test_a_callback_reads_the_counts(tmp_path):
     class Counts(TrainerCallback):
         def on_epoch_end(self, args, state, control, train_dataloader, **kwargs):
-            counts.append(train_dataloader.stream.counts[0]["samples"])
+            counts.append(train_dataloader.loader.counts[0]["samples"])
 
     for build in (stream, stepped):
         counts = []
@@ -432,28 +443,12 @@ def test_the_latest_checkpoint_and_a_second_run(tmp_path):
     assert trainer.model.seen == planned[:5] * 2
 
 
-def test_a_subclass_may_wrap_the_loader_and_read_ahead(tmp_path):
-    class Ahead:
-        def __init__(self, loader):
-            self.loader = loader
-
-        def __len__(self):
-            return len(self.loader)
-
-        def __iter__(self):
-            return iter([*self.loader.__iter__()])
-
-    def wrapping(**options):
-        trainer = recording(tmp_path, varying(), **options)
-        own = trainer.get_train_dataloader
-        trainer.get_train_dataloader = lambda: Ahead(own())
-        return trainer
-
-    whole, resumed = wrapping(**SAVING), wrapping()
-    whole.train()
-    resumed.train(str(tmp_path / "checkpoint-3"))
-    check_run(whole.model.seen, varying, 3)
-    assert resumed.model.seen == whole.model.seen[3:]
+def test_a_subclass_that_replaces_the_loader_is_refused(tmp_path):
+    trainer = recording(tmp_path, varying())
+    own = trainer.get_train_dataloader
+    trainer.get_train_dataloader = lambda: list(own())
+    with pytest.raises(TypeError, match="change the collator"):
+        trainer.train()
 
 
 def test_evaluating_within_an_epoch_on_the_training_sampler(tmp_path):

@@ -5,12 +5,11 @@ from functools import partial
 from importlib.util import find_spec
 
 import pytest
-import torch
 import transformers as hf
 from accelerate import DistributedType, PartialState
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-from omniloader import Budget, Loader, Packs, ShuffledSampler
+from omniloader import Budget, Loader, Packs
 from omniloader.integrations.transformers import BatchSamplerTrainer
 from tests.integrations.common import from_all_ranks
 from tests.integrations.trainers import (
@@ -19,6 +18,7 @@ from tests.integrations.trainers import (
     ROWS,
     SEVERAL_STEPS,
     TEXTS,
+    Plain,
     arguments,
     assert_same_gradient,
     cases,
@@ -26,6 +26,7 @@ from tests.integrations.trainers import (
     gradient_of,
     inputs_of,
     on_processes,
+    pad,
     processes,
     run_apart,
     tiny_model,
@@ -33,21 +34,6 @@ from tests.integrations.trainers import (
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-
-
-class Plain(hf.Trainer):
-    """The plain Trainer, with a `Loader`'s order of samples."""
-
-    def _get_train_sampler(self, dataset=None):
-        return ShuffledSampler(len(self.train_dataset), seed=self.args.seed)
-
-
-def pad(samples):
-    """Pad without omniloader. Older Trainers would count the first labels, so those are erased."""
-    rows = [torch.tensor(sample["input_ids"]) for sample in samples]
-    ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
-    labels = ids.masked_fill(ids == 0, -100).index_fill(1, torch.tensor(0), -100)
-    return {"input_ids": ids, "attention_mask": (ids != 0).long(), "labels": labels}
 
 
 def losses(trainer):

@@ -37,6 +37,7 @@ from tests.integrations.trainers import (
     buckets,
     budget,
     cases,
+    classifier,
     gradient_from,
     gradient_of,
     inputs_of,
@@ -74,12 +75,6 @@ def streamed(policy, **options):
         return StreamLoader(shards, policy, "input_ids", window=10, **options)
 
     return build
-
-
-def classifier():
-    auto = hf.AutoModelForSequenceClassification
-    dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-    return tiny_model("bert", auto, num_labels=3, **dropout)
 
 
 CLASSES = Dataset.from_dict({"input_ids": ROWS, "label": [len(row) % 3 for row in ROWS]})
@@ -168,9 +163,6 @@ def a_step_has_the_gradient_of_one_batch(folder):
     for collator, batches in [*setups, (DynamicCollator(), budget)]:
         model = tiny_model()
         expected = gradient_of(run_apart(model)[1], model)
-        if isinstance(collator, DynamicCollator) and not IS_RECENT:
-            # That Trainer divides by a count that includes each padded row's first token.
-            expected *= 1 - len(ROWS) / sum(map(len, ROWS))
         trainer = trainer_of(folder, model, collator, batches, **WHOLE_EPOCH)
         assert_same_gradient(gradient_from(trainer), expected)
 
@@ -293,8 +285,10 @@ def test_predictions_stay_in_order_when_workers_may_overtake(tmp_path):
     trainer.eval_batch_sampler = lambda data: LengthBucketBatchSampler(
         range(SIZE), [1] * SIZE, 3, shuffle=False
     )
+    assert trainer.predict(SlowStart(DATASET)).label_ids.tolist() == list(range(SIZE))
+    trainer.train_batch_sampler, trainer.args.max_steps = SAMPLERS["bucket"](), 1
     with pytest.warns(UserWarning, match="dataloader_in_order=False has no effect"):
-        assert trainer.predict(SlowStart(DATASET)).label_ids.tolist() == list(range(SIZE))
+        trainer.train()
 
 
 def test_the_trainer_checks_packing_once(tmp_path):
@@ -316,12 +310,11 @@ def test_the_trainer_checks_packing_once(tmp_path):
     assert len(calls) == 1
 
 
-def test_packs_are_refused_under_data_parallel(tmp_path):
-    for batches in (packs, None):
-        trainer = trainer_of(tmp_path, tiny_model(), PackedCollator(), batches)
-        trainer.args._n_gpu, trainer.check_packing = 2, False  # one process that sees two GPUs
-        with pytest.raises(ValueError, match=r"nn\.DataParallel.*torchrun"):
-            trainer.train()
+def test_packs_in_the_trainers_own_batches_are_refused_under_data_parallel(tmp_path):
+    trainer = trainer_of(tmp_path, tiny_model(), PackedCollator(), None)
+    trainer.args._n_gpu, trainer.check_packing = 2, False  # one process that sees two GPUs
+    with pytest.raises(ValueError, match=r"nn\.DataParallel.*torchrun"):
+        trainer.train()
 
 
 def test_a_collator_that_cannot_be_checked_gets_a_warning(tmp_path):

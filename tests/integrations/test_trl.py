@@ -1,10 +1,13 @@
 """TRL's trainers on omniloader's batches."""
 
+from functools import partial
+
 import pytest
 import transformers as hf
 import trl
 from datasets import Dataset
 from tokenizers import Tokenizer, models, pre_tokenizers
+from torch.nn.functional import cross_entropy
 
 from omniloader import (
     Budget,
@@ -18,6 +21,7 @@ from omniloader import (
     TokenBudgetBatchSampler,
     sequence_lengths,
 )
+from omniloader.integrations._trainer.trl import PAIRWISE_LOSSES
 from omniloader.integrations.transformers import BatchSamplerTrainer
 from tests.integrations.common import from_all_ranks
 from tests.integrations.trainers import (
@@ -113,10 +117,18 @@ def pair_budget(dataset):
     return TokenBudgetBatchSampler(ShuffledSampler(len(dataset)), lengths, 64)
 
 
+def assert_same_metrics(trainer, plain):
+    metrics = trainer.evaluate()
+    for name, value in plain.evaluate().items():
+        assert name.endswith(("time", "second")) or metrics[name] == pytest.approx(value), name
+
+
+def pair_steps(dataset):
+    return Loader(dataset, Budget(64), pair_budget(dataset).lengths, step_size=len(dataset))
+
+
 def sft_matches_the_plain_trainer(folder):
     gradient = gradient_from(sft(folder, kind=trl.SFTTrainer, **one_batch()))
-    plain = sft(folder, kind=trl.SFTTrainer)
-    loss = plain.compute_loss(plain.model, plain.data_collator(list(plain.train_dataset))).item()
     setups = [
         {"batches": budget},
         {"batches": packs},
@@ -127,19 +139,17 @@ def sft_matches_the_plain_trainer(folder):
     ]
     for case in setups:
         trainer = sft(folder, **case, shuffle_dataset=True, **WHOLE_EPOCH)
-        assert trainer.evaluate()["eval_loss"] == pytest.approx(loss, rel=1e-5)
         with inputs_of(trainer.model) as seen:
             assert_same_gradient(gradient_from(trainer), gradient)
         assert max(batch["input_ids"].numel() for batch in seen) <= 32
 
 
 def dpo_matches_the_plain_trainer(folder):
-    plain = dpo(folder, kind=trl.DPOTrainer, **one_batch())
-    loss = plain.evaluate()["eval_loss"]
-    trainer = dpo(folder, pair_budget, **WHOLE_EPOCH)
-    assert trainer.evaluate()["eval_loss"] == pytest.approx(loss, rel=1e-5)
+    plain = partial(dpo, folder, kind=trl.DPOTrainer, **one_batch())
+    trainer = dpo(folder, pair_budget, **one_batch() | WHOLE_EPOCH)
+    assert_same_metrics(trainer, plain())
     with inputs_of(trainer.model) as seen:
-        assert_same_gradient(gradient_from(trainer), gradient_from(plain))
+        assert_same_gradient(gradient_from(trainer), gradient_from(plain()))
     assert max(batch["input_ids"].numel() for batch in seen) <= 64
     sizes = from_all_ranks(tuple(len(batch["input_ids"]) for batch in seen))
     assert len(set(sizes)) == processes()  # the ranks' batches differ in size
@@ -156,6 +166,8 @@ def sft_resumes(folder):
 
 
 def sft_takes_the_plain_trainers_steps(folder):
+    plain = sft(folder, kind=trl.SFTTrainer, **IN_ORDER)
+    assert_same_metrics(sft(folder, Packs(16), **IN_ORDER), plain)
     expected = gradient_from(sft(folder, kind=trl.SFTTrainer, **IN_ORDER))
     for policy in (Budget(16), Packs(16)):
         trainer = sft(folder, policy, **IN_ORDER)
@@ -228,10 +240,55 @@ def test_dpo_cannot_pack(tmp_path):
         dpo(tmp_path, pair_packs).train()
 
 
+@pytest.mark.parametrize("loss", [["aot_unpaired"], ["aot"], ["sigmoid", "sft"]], ids=str)
+def test_dpo_losses_that_read_the_whole_batch_are_refused(tmp_path, loss):
+    with pytest.raises(ValueError, match=f"{loss[-1]}.*unpad"):
+        dpo(tmp_path, pair_steps, loss_type=loss).train()
+
+
+def test_the_listed_dpo_losses_match_the_plain_trainer(tmp_path):
+    options = one_batch() | {"loss_type": sorted(PAIRWISE_LOSSES), "label_smoothing": 0.1}
+    expected = gradient_from(dpo(tmp_path, kind=trl.DPOTrainer, **options))
+    assert_same_gradient(gradient_from(dpo(tmp_path, pair_steps, **options)), expected)
+
+
+def test_a_loss_function_under_trl_is_checked_too(tmp_path):
+    def over_rows(outputs, labels, num_items_in_batch):
+        logits = outputs.logits[:, :-1].transpose(1, 2)
+        return cross_entropy(logits, labels[:, 1:], reduction="sum") / len(labels)
+
+    trainer = sft(tmp_path, Budget(30), **ONE_STEP)
+    trainer.compute_loss_func = over_rows
+    with pytest.raises(ValueError, match="count_targets"):
+        trainer.train()
+
+
+class Reward(BatchSamplerTrainer, trl.RewardTrainer):
+    pass
+
+
+def test_a_reward_model_has_the_plain_trainers_metrics_and_gradient(tmp_path):
+    def start(kind, **options):
+        model = tiny_model(auto=hf.AutoModelForSequenceClassification, num_labels=1)
+        args = arguments(tmp_path, trl.RewardConfig, bf16=False, **one_batch())
+        args.per_device_eval_batch_size = 5
+        return kind(model, args, None, PAIRS, PAIRS, tokenizer(), **options)
+
+    def batches(pairs):
+        longer = lambda pair: 2 * max(len(pair["chosen_ids"]), len(pair["rejected_ids"]))  # noqa: E731
+        return Loader(pairs, Budget(64), longer, step_size=len(pairs))
+
+    plain = start(trl.RewardTrainer)
+    ours = start(Reward, train_batch_sampler=batches, eval_batch_sampler=batches)
+    with pytest.warns(UserWarning, match="eval_batch_sampler has no effect"):
+        assert_same_metrics(ours, plain)
+    assert_same_gradient(gradient_from(ours), gradient_from(plain))
+
+
 @pytest.mark.parametrize("name", ["GRPOTrainer", "RLOOTrainer", "KTOTrainer"])
-def test_trainers_that_group_their_own_rows_are_refused(name):
+def test_other_trainers_are_refused(name):
     class Grouping(BatchSamplerTrainer, getattr(trl, name)):
         pass
 
-    with pytest.raises(TypeError, match=f"{name} depends on which rows"):
+    with pytest.raises(TypeError, match=f"{name}.*unpad"):
         Grouping(tiny_model(), train_dataset=CHATS, train_batch_sampler=budget)

@@ -1,7 +1,6 @@
 """Tiny models, settings and oracles for the tests of the Trainer and TRL."""
 
 import gc
-import multiprocessing
 import os
 from contextlib import contextmanager
 from warnings import catch_warnings, filterwarnings, simplefilter
@@ -25,13 +24,8 @@ from omniloader import (
 )
 from omniloader.integrations.transformers import BatchSamplerTrainer
 from tests.helpers import flat, some_lengths
-from tests.integrations.common import DATASET, from_all_ranks
-from tests.ranks import on_ranks
+from tests.integrations.common import DATASET, from_all_ranks, on_warm_ranks
 
-# Ranks fork from a server, so only it pays for these imports.
-multiprocessing.set_forkserver_preload(
-    ["omniloader.integrations.transformers", "datasets", "pytest", "hypothesis", "torch._dynamo"]
-)
 gc.freeze()  # or the collection that begins each run would take longer than the run
 IS_RECENT = int(hf.__version__.split(".")[0]) > 4
 
@@ -74,6 +68,27 @@ def tiny_model(name="llama", auto=hf.AutoModelForCausalLM, attention=None, **opt
     torch.manual_seed(0)
     config = hf.AutoConfig.for_model(name, **SMALL | options)
     return auto.from_config(config, attn_implementation=attention).eval()
+
+
+class Plain(hf.Trainer):
+    """The plain Trainer, with a `Loader`'s order of samples."""
+
+    def _get_train_sampler(self, dataset=None):
+        return ShuffledSampler(len(self.train_dataset), seed=self.args.seed)
+
+
+def pad(samples):
+    """Pad without omniloader. Older Trainers would count the first labels, so those are erased."""
+    rows = [torch.tensor(sample["input_ids"]) for sample in samples]
+    ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+    labels = ids.masked_fill(ids == 0, -100).index_fill(1, torch.tensor(0), -100)
+    return {"input_ids": ids, "attention_mask": (ids != 0).long(), "labels": labels}
+
+
+def classifier():
+    auto = hf.AutoModelForSequenceClassification
+    dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    return tiny_model("bert", auto, num_labels=3, **dropout)
 
 
 def arguments(folder, kind=hf.TrainingArguments, **options):
@@ -187,7 +202,7 @@ def cases(checks, *sizes):
 
 def on_processes(size, check, *args):
     """Run `check(*args)` in this process, or on several as torchrun would start them."""
-    return [check(*args)] if size == 1 else on_ranks(size, _as_process, check, *args)
+    return [check(*args)] if size == 1 else on_warm_ranks(size, _as_process, check, *args)
 
 
 def _as_process(check, *args):

@@ -7,25 +7,27 @@ from typing import Any, TypeAlias
 
 from torch.utils.data import DataLoader
 
-from omniloader._core.policies import Buckets, Policy
-from omniloader._run.loop import FeedLoader
+from omniloader._core.policies import Policy
+from omniloader._run.loader import BaseLoader
 from omniloader.attention import is_causal
 from omniloader.collate.default import DefaultCollator, default_collator
-from omniloader.integrations._ranked import on_ranks
+from omniloader.integrations._ranks import on_ranks
 from omniloader.integrations._trainer import sentences, trl
+from omniloader.integrations._trainer.checks import check_training
+from omniloader.integrations._trainer.dataloader import TrainerLoader
 from omniloader.integrations._trainer.inputs import OurCollator, model_inputs, pad_id_of
-from omniloader.integrations._trainer.loaders import TrainerLoader, has_steps
 from omniloader.integrations._trainer.ranks import ranks_of
 from omniloader.integrations._trainer.swapping import swapped
 from omniloader.loading import Loader
 from omniloader.loading._measuring import is_indexed
 from omniloader.sampling import DistributedBatchSampler, PlannedBatchSampler
+from omniloader.sampling.front import plans_of
 
-Batches: TypeAlias = Policy | PlannedBatchSampler | FeedLoader
+Batches: TypeAlias = Policy | PlannedBatchSampler | BaseLoader
 
 _WORKER_OPTIONS = ("persistent_workers", "prefetch_factor", "multiprocessing_context")
-# Each rank reads its own batches to their end, and nothing is kept for another pass.
-_ASIDE: dict[str, Any] = {
+# Each rank reads its own batches to their end, and no workers are kept for another loop.
+_FOR_EVALUATION: dict[str, Any] = {
     "tail": "uneven",
     "step_size": None,
     "step_tokens": None,
@@ -44,41 +46,28 @@ def our_loader(trainer: Any, dataset: Any, batches: Any, training: bool) -> Trai
         batches: `Batches`, or a function that makes them of `dataset`. A loader needs none.
         training: Whether the loader is for training, or else for evaluation.
     """
-    trl.check_trainer(type(trainer))
-    if not getattr(trainer.args, "dataloader_in_order", True):
-        warnings.warn(
-            "dataloader_in_order=False has no effect: omniloader needs its batches in order",
-            stacklevel=2,
-        )
+    trl.check_trainer(trainer)
     if isinstance(batches, sentences.Hooked):
-        return _of_sampler(trainer, dataset, batches.sampler, training)
-    batches = sentences.with_its_rule(trainer, _batches_of(dataset, batches))
-    if isinstance(batches, PlannedBatchSampler):
-        return _of_sampler(trainer, dataset, batches, training)
-    if isinstance(batches, Policy):
-        collator = trl.fitted_collator(trainer.data_collator, batches)
-        if not _has_collator(trainer):
-            collator = default_collator(batches, **_of_the_model(trainer))
-        dataset, collate = _for_the_model(trainer, dataset, collator)
-        options = _worker_options(trainer.args) | _order(trainer, dataset, training)
-        # The copy has the measured lengths among its arguments.
-        loader: FeedLoader = Loader(dataset, batches, collate_fn=collate, **options).replace()
+        batches = batches.sampler
     else:
-        collator, loader = _fitted(trainer, batches)
-        if training and has_steps(loader) and trainer.args.gradient_accumulation_steps > 1:
-            raise ValueError(
-                "the loader's step_size or step_tokens sets the size of an optimizer step, so "
-                "leave gradient_accumulation_steps at 1"
-            )
-    given, ranks = loader.arguments, ranks_of(trainer)
-
-    def aside() -> FeedLoader:  # replace() would take over a loaded state
-        changes = {name: _ASIDE[name] for name in _ASIDE.keys() & given}
-        return on_ranks(type(loader)(**given | changes), ranks)
-
-    first = on_ranks(loader, ranks) if training else aside()
-    served = TrainerLoader(first, aside, dataset, trainer)
-    trainer._checks.add(collator, served, _policy_of(loader))
+        batches = sentences.with_its_rule(trainer, _batches_of(dataset, batches))
+        if training:
+            _check_step(trainer.args, dataset, batches)
+    sampler = batches if isinstance(batches, PlannedBatchSampler) else None
+    if sampler is not None:
+        collator, loader = _of_sampler(trainer, dataset, sampler, training)
+    else:
+        if isinstance(batches, Policy):
+            collator, loader = _of_policy(trainer, dataset, batches, training)
+        else:
+            collator, loader = _fitted(trainer, batches)
+        names = () if training else _FOR_EVALUATION.keys() & loader.arguments
+        loader = loader.replace(**{name: _FOR_EVALUATION[name] for name in names})
+        loader = on_ranks(loader, ranks_of(trainer))
+    served = TrainerLoader(loader, trainer.args, sampler)
+    trainer._checks.add(collator, served.server)
+    if training:
+        check_training(trainer.args, served.server)
     return served
 
 
@@ -94,12 +83,12 @@ def own_loader(trainer: Any, own: Callable[[Any], Any], dataset: Any) -> Any:
 
 
 def _batches_of(dataset: Any, batches: Any) -> Batches:
-    if isinstance(dataset, FeedLoader):
+    if isinstance(dataset, BaseLoader):
         if batches is not None:
             name = type(dataset).__name__
             raise ValueError(f"a {name} makes its own batches; leave train_batch_sampler out")
         return dataset
-    if isinstance(batches, FeedLoader):
+    if isinstance(batches, BaseLoader):
         raise TypeError("a loader has its own data, so pass it as train_dataset")
     batches = batches(dataset) if callable(batches) else batches
     if not isinstance(batches, Batches):
@@ -110,13 +99,43 @@ def _batches_of(dataset: Any, batches: Any) -> Batches:
     return batches
 
 
-def _of_sampler(trainer: Any, dataset: Any, sampler: Any, training: bool) -> TrainerLoader:
+def _check_step(args: Any, dataset: Any, batches: Batches) -> None:
+    """Pass over none of the Trainer's arguments for the size of a step in silence."""
+    given = batches.arguments if isinstance(batches, BaseLoader) else {}
+    if args.gradient_accumulation_steps > 1 and any(map(given.get, ("step_size", "step_tokens"))):
+        raise ValueError(
+            "the loader's step_size or step_tokens sets the size of an optimizer step, so leave "
+            "gradient_accumulation_steps at 1"
+        )
+    if (size := args.per_device_train_batch_size) == type(args).per_device_train_batch_size:
+        return
+    if not isinstance(batches, Policy):
+        reason = f"the {type(batches).__name__} makes the batches"
+        warnings.warn(f"per_device_train_batch_size={size} has no effect: {reason}", stacklevel=2)
+    elif not is_indexed(dataset):
+        raise ValueError(
+            f"per_device_train_batch_size={size} cannot be kept on an iterable dataset, where a "
+            "step is gradient_accumulation_steps of the policy's batches; leave it out, or use the "
+            "plain trainer with unpad(model)"
+        )
+
+
+def _of_policy(trainer: Any, dataset: Any, policy: Policy, training: bool) -> tuple[Any, Any]:
+    collator = trl.fitted_collator(trainer.data_collator, policy)
+    if not _has_collator(trainer):
+        collator = default_collator(policy, **_of_the_model(trainer))
+    dataset, collate = _for_the_model(trainer, dataset, collator)
+    options = _worker_options(trainer.args) | _order(trainer, dataset, training)
+    return collator, Loader(dataset, policy, collate_fn=collate, **options)
+
+
+def _of_sampler(trainer: Any, dataset: Any, sampler: Any, training: bool) -> tuple[Any, Any]:
     if not hasattr(dataset, "__len__"):
         raise TypeError(
             "a batch sampler needs a dataset that can be indexed; for an iterable one, give a "
             "policy such as Budget(4096), or a Loader"
         )
-    planner, ranks = sampler.runner.planner, ranks_of(trainer)
+    planner, ranks = plans_of(sampler).planner, ranks_of(trainer)
     trl.check_lengths(trainer, dataset, planner)
     if len(sampler.lengths) != len(dataset):
         raise ValueError(
@@ -125,27 +144,17 @@ def _of_sampler(trainer: Any, dataset: Any, sampler: Any, training: bool) -> Tra
         )
     collator = trl.fitted_collator(trainer.data_collator, planner.policy)
     dataset, collate = _for_the_model(trainer, dataset, collator)
-
-    def over(batches: Any, **changes: Any) -> FeedLoader:
-        options = _worker_options(trainer.args) | changes
-        loader = DataLoader(dataset, batch_sampler=batches, collate_fn=collate, **options)
-        served = on_ranks(loader, ranks, trainer._replan)
-        served.set_epoch(0)
-        return served
-
-    def aside() -> FeedLoader:
-        if isinstance(sampler, DistributedBatchSampler):
-            return over(sampler, persistent_workers=False)
-        uneven = DistributedBatchSampler(sampler, ranks.num_replicas, ranks.rank, tail="uneven")
-        return over(uneven, persistent_workers=False)
-
-    first = over(sampler) if training else aside()
-    served = TrainerLoader(first, aside, dataset, trainer, sampler)
-    trainer._checks.add(collator, served, planner.policy)
-    return served
+    options = _worker_options(trainer.args)
+    options["persistent_workers"] = training and bool(options.get("persistent_workers"))
+    if not (training or isinstance(sampler, DistributedBatchSampler)):
+        sampler = DistributedBatchSampler(sampler, ranks.num_replicas, ranks.rank, tail="uneven")
+    given = DataLoader(dataset, batch_sampler=sampler, collate_fn=collate, **options)
+    loader = on_ranks(given, ranks, trainer._replan)
+    loader.set_epoch(0)
+    return collator, loader
 
 
-def _fitted(trainer: Any, loader: FeedLoader) -> tuple[Any, FeedLoader]:
+def _fitted(trainer: Any, loader: BaseLoader) -> tuple[Any, Any]:
     """Return a loader's collator, and a copy of it that takes what it lacks from the Trainer."""
     given, own = loader.arguments, loader.collate_fn
     named = [name for name in ("pad_id", "causal") if given.get(name) is not None]
@@ -154,7 +163,7 @@ def _fitted(trainer: Any, loader: FeedLoader) -> tuple[Any, FeedLoader]:
     is_chosen = bool(named) or given["collate_fn"] is not None
     collator = collate = own
     if not is_chosen and (own is None or _has_collator(trainer)):
-        collator = trl.fitted_collator(trainer.data_collator, _policy_of(loader))
+        collator = trl.fitted_collator(trainer.data_collator, given["policy"])
     if isinstance(collator, OurCollator) or not is_chosen:
         collate = _for_the_model(trainer, None, collator)[1]
     changes, options = dict.fromkeys(named), _worker_options(trainer.args)
@@ -174,10 +183,6 @@ def _of_the_model(trainer: Any) -> dict[str, Any]:
 def _has_collator(trainer: Any) -> bool:
     """Say whether the user or a subclass has chosen the Trainer's collator."""
     return trainer.data_collator is not trainer._fallback_collator
-
-
-def _policy_of(loader: FeedLoader) -> Policy:
-    return loader.arguments["policy"] or Buckets(loader.arguments["batch_size"])
 
 
 def _for_the_model(trainer: Any, dataset: Any, collator: Any) -> tuple[Any, Any]:
@@ -208,7 +213,7 @@ def _order(trainer: Any, dataset: Any, training: bool) -> dict[str, Any]:
     """Return the arguments that give a `Loader` steps like those of the plain Trainer."""
     args = trainer.args
     if not training:
-        return {"shuffle": False}
+        return {"shuffle": False, "tail": "uneven"}
     options = {
         "shuffle": getattr(args, "train_sampling_strategy", None) != "sequential",
         "seed": args.seed if args.data_seed is None else args.data_seed,

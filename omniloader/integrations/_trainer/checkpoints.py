@@ -1,72 +1,43 @@
-"""The place in the data, as a file in the Trainer's checkpoint."""
+"""The place in the data, in the Trainer's checkpoint."""
 
-import json
-from math import ceil, isclose
 from pathlib import Path
 from typing import Any
 
-from accelerate.utils import gather_object
 from transformers import TrainerState
 
-from omniloader.integrations._ranked import entry_of, load_entry
-from omniloader.integrations._trainer.loaders import TrainerLoader
+from omniloader._run.ranks import gather_from_ranks
+from omniloader._state.wrappers import FILE_NAME, Entry, counted_entry, read_entry, state_in
+from omniloader.integrations._trainer.dataloader import TrainerLoader
 from omniloader.sampling import DistributedBatchSampler
-
-FILE_NAME = "omniloader.json"
-
-
-def save(served: TrainerLoader, consumed: int, checkpoint: Path) -> None:
-    """Write the place after `consumed` items of the pass. Every process must call it."""
-    saved = {_kind(served): entry_of(served.loader, consumed)}
-    if served.args.should_save:
-        checkpoint.mkdir(parents=True, exist_ok=True)
-        (checkpoint / FILE_NAME).write_text(json.dumps(saved), encoding="utf-8")
+from omniloader.sampling.front import plans_of
 
 
-def resume(served: TrainerLoader, checkpoint: Path) -> int:
+def resume(served: TrainerLoader, args: Any, checkpoint: Path) -> int:
     """Move the loader to the checkpoint's place, and return the number of steps behind it."""
-    trainer_state = TrainerState.load_from_json(str(checkpoint / "trainer_state.json"))
-    loader, file, kind = served.loader, checkpoint / FILE_NAME, _kind(served)
-    served.first_epoch, fraction = int(trainer_state.epoch or 0), (trainer_state.epoch or 0) % 1
-    saved = json.loads(file.read_text(encoding="utf-8")) if file.exists() else {}
-    if served.args.ignore_data_skip or (not saved and served.is_indexed and not fraction):
-        return trainer_state.global_step
+    saved = TrainerState.load_from_json(str(checkpoint / "trainer_state.json"))
+    entry, (epoch, fraction) = read_entry(checkpoint), divmod(saved.epoch or 0, 1)
+    is_between_epochs = served.server.feed.size is not None and not fraction
+    if args.ignore_data_skip or (entry is None and is_between_epochs):
+        served.loader.set_epoch(int(epoch))
+        return saved.global_step
     try:
-        if not saved and served.given_sampler is not None:
-            saved = {kind: _counted_state(served, checkpoint, trainer_state)}
-        if kind not in saved:
-            raise ValueError(f"it holds no state of a {kind}")
-        load_entry(loader, saved[kind])
+        entry = entry or _without_a_file(served, args, checkpoint, saved)
+        served.loader.load_state_dict(state_in(entry))
     except ValueError as error:
         raise ValueError(
             f"cannot resume from {checkpoint}: {error}. To start the epoch again instead, set "
             "ignore_data_skip=True"
         ) from None
-    served.first_epoch = loader.epoch
-    if served.is_indexed and 0 < served.items == loader.start.position:
-        next(iter(loader), None)  # too few samples are left for these ranks, and it warns of that
-        served.first_epoch += 1
-    return trainer_state.global_step
+    return saved.global_step
 
 
-def _kind(served: TrainerLoader) -> str:
-    return "sampler" if served.is_indexed else "stream"
-
-
-def _counted_state(served: TrainerLoader, checkpoint: Path, saved: TrainerState) -> dict[str, Any]:
-    """Work out the state of a checkpoint from omniloader 0.1, whose epochs planner 1 made."""
-    # Each process saved its random generators in a file, perhaps on its own machine.
-    files = {*gather_object([file.name for file in checkpoint.glob("rng_state*.pth")])}
-    sampler, accumulation = served.given_sampler, served.args.gradient_accumulation_steps
+def _without_a_file(served: TrainerLoader, args: Any, checkpoint: Path, saved: Any) -> Entry:
+    if (sampler := served.given_sampler) is None:
+        raise ValueError(f"it has no {FILE_NAME}")
     if not isinstance(sampler, DistributedBatchSampler):
-        sampler = DistributedBatchSampler(sampler, len(files) or served.args.world_size, 0)
-    sampler.runner.seek(served.first_epoch, 0, version=1)
-    length = sampler.runner.coming_pass().length
-    epoch, steps = divmod(saved.global_step, ceil(length / accumulation))
-    if not isclose(epoch + steps * accumulation / length, saved.epoch or 0):
-        raise ValueError(
-            f"it has no {FILE_NAME}, so it needs the batch sampler and the "
-            "gradient_accumulation_steps that it was saved with, and one of them differs"
-        )
-    sampler.runner.seek(epoch, steps * accumulation, version=1)
-    return sampler.state_dict()
+        # Each process saved its random generators in a file, perhaps on its own machine.
+        own = {file.name for file in checkpoint.glob("rng_state*.pth")}
+        files = set().union(*gather_from_ranks(own, args.world_size))
+        sampler = DistributedBatchSampler(sampler, len(files) or args.world_size, 0)
+    counts = saved.global_step, saved.epoch or 0, args.gradient_accumulation_steps
+    return counted_entry(plans_of(sampler), *counts)

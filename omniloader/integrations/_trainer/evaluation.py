@@ -3,17 +3,18 @@
 import warnings
 from collections.abc import Callable, Iterator
 from copy import deepcopy
+from functools import partial
 from typing import Any, NamedTuple
 
-import torch
-from accelerate.utils import gather_object, recursively_apply, send_to_device
+from accelerate.utils import recursively_apply, send_to_device
 from torch import Tensor
 from transformers import EvalPrediction
 from transformers.trainer_pt_utils import nested_numpify
 from transformers.trainer_utils import denumpify_detensorize
 
-from omniloader.integrations._trainer.loaders import TrainerLoader
-from omniloader.integrations._trainer.losses import on_its_own, sums_its_loss
+from omniloader._run.ranks import gather_from_ranks
+from omniloader.integrations._trainer.dataloader import TrainerLoader
+from omniloader.integrations._trainer.losses import num_items, on_its_own, sums_its_loss
 from omniloader.integrations._trainer.outputs import as_tuples, joined, split, unpacked
 from omniloader.integrations._trainer.ranks import ranks_of
 from omniloader.integrations._trainer.swapping import swapped
@@ -30,7 +31,7 @@ class _Result(NamedTuple):
 
 
 class Evaluation:
-    """One pass that scores each sample once, and gives predictions in dataset order.
+    """One loop that scores each sample once, and gives predictions in dataset order.
 
     The Trainer iterates over this object in place of the loader, and is given no outputs to gather.
     A model's processes may wait for each other, so one that has run out of batches runs a spare
@@ -46,9 +47,10 @@ class Evaluation:
         self._trainer, self._served, self.dataset = trainer, served, served.dataset
         self._prediction_step, self._compute_loss = trainer.prediction_step, trainer.compute_loss
         self._keeps_outputs, self._included = keeps_outputs, trainer.args.include_for_metrics
-        is_presharded = served.loader.arguments.get("presharded")
-        self._rank = (ranks_of(trainer) if is_presharded else served.loader.feed.world).rank
-        self._loss = self._targets = self._batch_targets = 0.0
+        self._feed, is_presharded = served.server.feed, served.server.settings.presharded
+        self._rank = (ranks_of(trainer) if is_presharded else self._feed.world).rank
+        self._gather = partial(gather_from_ranks, num_replicas=trainer.args.world_size)
+        self._loss = self._targets = 0.0
         self._own: list[Any] = []  # the indices of the batch at hand
         self._is_spare = self._is_last = False
         self._indices: list[Any] = []
@@ -83,25 +85,26 @@ class Evaluation:
         return len(self._served)
 
     def __iter__(self) -> Iterator[Any]:
-        self._served.set_epoch(0)
-        batches = self._served.loader.with_indices()
+        self._feed.confirm(start := self._feed.first_place(0))
+        items = (item for item in self._served.server.batches(start) if item.value is not None)
+        batches = ((item.indices, item.value) for item in items)
         spare: Any = None
         # Reading ahead shows which step is the last, and lets the loader's ranks meet first.
         coming = next(batches, None)
         while True:
             own, coming = coming, next(batches, None)
-            now, later = zip(*gather_object([(bool(own), bool(coming))]), strict=True)
+            now, later = zip(*self._gather((bool(own), bool(coming))), strict=True)
             if not any(now):
                 return
             if spare is None and not all(now):
-                spare = next(filter(None, gather_object([own])))
+                spare = next(filter(None, self._gather(own)))
             self._is_spare, self._is_last = own is None, not any(later)
             self._own, batch = own or deepcopy(spare)  # a step changes its batch
             yield batch
 
     def _step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> tuple[None, None, None]:
         trainer, batch = self._trainer, dict(inputs)
-        self._batch_targets = targets = float(trainer.count_targets(inputs))
+        targets = float(trainer.count_targets(inputs))
         with on_its_own(trainer):
             loss, logits, labels = self._prediction_step(model, inputs, *args, **kwargs)
         given = losses = None
@@ -116,7 +119,8 @@ class Evaluation:
         loss, targets = (loss.item(), targets) if loss is not None and targets else (0.0, 0.0)
         own = _Result(self._rank, self._own, loss, targets, outputs)
         # Processes that share a model have the same rank, and the same results.
-        results = {each.rank: each for each in gather_object([] if self._is_spare else [own])}
+        gathered = self._gather(None if self._is_spare else own)
+        results = {each.rank: each for each in gathered if each}
         self._add([*results.values()], inputs)
         return None, None, None
 
@@ -138,18 +142,16 @@ class Evaluation:
                 self._metrics = trainer.compute_metrics(gathered, compute_result=self._is_last)
 
     def _mean_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(items := kwargs.get("num_items_in_batch"), Tensor):
-            # The Trainer's own count can include first tokens, which a model never predicts.
-            own = max(self._batch_targets, 1)
-            kwargs["num_items_in_batch"] = torch.full_like(items, own, dtype=torch.float32)
+        if kwargs.get("num_items_in_batch") is not None:
+            kwargs["num_items_in_batch"] = num_items(self._trainer, inputs)
         return self._compute_loss(model, inputs, *args, **kwargs)
 
     def _in_order(self) -> list[Any]:
         """Return the four parts of an `EvalPrediction`. A stream's stay in the order served."""
-        outputs, indices, feed = self._outputs, self._indices, self._served.loader.feed
-        if self._served.is_indexed:
+        outputs, indices = self._outputs, self._indices
+        if self._feed.size is not None:
             order = sorted(range(len(indices)), key=indices.__getitem__)
-            if [indices[at] for at in order] != [*range(len(feed.planner.lengths))]:  # type: ignore[attr-defined]
+            if [indices[at] for at in order] != [*range(self._feed.size)]:
                 fault = (
                     f"evaluation served {len(indices)} samples, and not every sample once; remove "
                     "samples that are None, and use no drop_last, oversize='skip' or 'split', and "

@@ -92,7 +92,6 @@ def model_inputs(collator: OurCollator, trainer: Any) -> ModelInputs:
     model, remove_others = trainer.model, trainer.args.remove_unused_columns
     trainer._set_signature_columns_if_needed()
     columns = trainer._signature_columns  # those that the Trainer would keep
-    has_own_loss = not type(trainer).compute_loss.__module__.startswith(("transformers.", "trl."))
     named = inspect.signature(base_of(model).forward).parameters
     takes_class = "labels" in named and not isinstance(collator, PackedCollator)
     loss_masks = {"labels_mask", *getattr(collator, "loss_masks", _LOSS_MASKS)}
@@ -103,20 +102,21 @@ def model_inputs(collator: OurCollator, trainer: Any) -> ModelInputs:
         "decoder_attention_mask": "decoder_input_ids",
         "pixel_mask": "pixel_values",
     }
-    if not _wants_audio_mask(trainer):
-        del inputs["attention_mask"]
 
     # Somebody's own loss or model may read any mask that it would get under the plain Trainer.
     unread = masks - {*columns}
-    if has_own_loss or "attention_mask" not in named:
+    if has_own_loss(trainer) or "attention_mask" not in named:
         made = getattr(collator, "masks", isinstance(collator, DefaultCollator))
         unread -= padding_masks if made is True else {*(made or {}).values()}
         unread = unread if remove_others else set()
+    if not _wants_audio_mask(trainer):
+        del inputs["attention_mask"]
+        unread |= {"attention_mask"} if isinstance(collator, DefaultCollator) else set()
     return ModelInputs(
         collator,
         columns={*columns, *masks} if remove_others else None,
         label_keys={"label", "label_ids"} - {*named, *trainer.label_names} if takes_class else (),
-        keeps_label_keys=has_own_loss,
+        keeps_label_keys=has_own_loss(trainer),
         loss_masks=loss_masks - {*named},
         pad_id=pad_id_of(trainer),
         attention_masks={
@@ -126,6 +126,10 @@ def model_inputs(collator: OurCollator, trainer: Any) -> ModelInputs:
         },
         unread=unread,
     )
+
+
+def has_own_loss(trainer: Any) -> bool:
+    return not type(trainer).compute_loss.__module__.startswith(("transformers.", "trl."))
 
 
 def pad_id_of(trainer: Any) -> int:

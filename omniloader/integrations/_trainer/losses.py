@@ -1,16 +1,17 @@
 """What a batch's loss is a mean of."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers.trainer_pt_utils import find_batch_size
 
 from omniloader._tensors import IGNORE_INDEX, is_label
 from omniloader.attention import is_causal
 from omniloader.integrations._trainer.inputs import base_of
-from omniloader.integrations._trainer.ranks import of_any_size
+from omniloader.integrations._trainer.ranks import of_any_size, parallel_size
 from omniloader.integrations._trainer.swapping import swapped
 
 
@@ -31,17 +32,29 @@ def sums_its_loss(model: Any) -> bool:
     return _is_ctc(model) and model.config.ctc_loss_reduction == "sum"
 
 
-def _is_ctc(model: Any) -> bool:
-    return any(kind.__name__.endswith("ForCTC") for kind in type(base_of(model)).__mro__)
-
-
 @contextmanager
 def on_its_own(trainer: Any) -> Iterator[None]:
     """Make the Trainer's loss that of this one batch, whatever size the other ranks' have."""
-    with ExitStack() as stack:
-        stack.enter_context(swapped(trainer, current_gradient_accumulation_steps=1))
-        if trainer.args.world_size > 1:
-            stack.enter_context(swapped(trainer.args, average_tokens_across_devices=False))
-            gather = of_any_size(trainer.accelerator.gather)  # TRL gathers a value for each sample
-            stack.enter_context(swapped(trainer.accelerator, gather=gather))
+    gather = of_any_size(trainer.accelerator.gather, trainer.args.world_size)
+    with (
+        swapped(trainer.args, average_tokens_across_devices=False),
+        swapped(trainer.accelerator, gather=gather),  # TRL gathers a value for each sample
+    ):
         yield
+
+
+def num_items(trainer: Any, batch: Any) -> Tensor | None:
+    """Return the `num_items_in_batch` under which a loss is the mean of this batch alone.
+
+    Some models divide their summed loss by that argument. Others accept it and return a mean
+    anyway, and nothing tells the two apart. Given the batch's own count, both return its mean.
+    """
+    device = trainer.args.device
+    if trainer._get_num_items_in_batch([batch], device) is None:
+        return None
+    count = float(trainer.count_targets(batch)) or 1.0
+    return torch.full((), count / parallel_size(trainer, "cp"), device=device)
+
+
+def _is_ctc(model: Any) -> bool:
+    return any(kind.__name__.endswith("ForCTC") for kind in type(base_of(model)).__mro__)

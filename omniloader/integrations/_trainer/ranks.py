@@ -8,6 +8,7 @@ from accelerate.utils import recursively_apply
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from omniloader._run.ranks import gather_from_ranks
 from omniloader.integrations._ranks import Ranks
 
 
@@ -28,34 +29,36 @@ def ranks_of(trainer: Any) -> Ranks:
     return Ranks(trainer.args.world_size // peers, trainer.args.process_index // peers, peers)
 
 
-def undo_evaluation_setup(trainer: Any) -> None:
-    """Let the Trainer wrap a model for training on several ranks after it has evaluated it.
+def is_sharded(trainer: Any) -> bool:
+    """Say whether the processes share the model's weights or gradients among them."""
+    is_split = any(type(each).__name__ == "DTensor" for each in trainer.model.parameters())
+    return is_split or trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
 
-    Accelerate marks a model that it has prepared for evaluation, and then does not wrap it in DDP.
-    Each rank would train its own copy, and nothing would say so.
-    """
-    model = trainer.model_wrapped
-    is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
-    if trainer.args.world_size == 1 or is_sharded:
-        return
-    is_wrapped = any(isinstance(each, DistributedDataParallel) for each in model.modules())
-    if not is_wrapped and getattr(model, "_is_accelerate_prepared", False):
+
+def is_unsynchronised(trainer: Any) -> bool:
+    """Say whether each of several processes would train a copy of the model on its own."""
+    if trainer.args.world_size == 1 or is_sharded(trainer):
+        return False
+    modules = trainer.model_wrapped.modules()
+    return not any(isinstance(each, DistributedDataParallel) for each in modules)
+
+
+def undo_evaluation_setup(trainer: Any) -> None:
+    """Let the Trainer wrap a model in DDP, though Accelerate has marked it for evaluation."""
+    if is_unsynchronised(trainer):
         trainer.model_wrapped = trainer.model
         trainer.model._is_accelerate_prepared = False
 
 
-def gather_rows(gather: Callable[[Tensor], Tensor], own: Tensor) -> list[Tensor]:
-    """Return every process's rows. `gather` is Accelerate's, which needs equal shapes."""
-    sizes = gather(torch.tensor([len(own)], device=own.device)).tolist()
-    padded = torch.cat([own.detach(), own.new_zeros(max(sizes) - len(own), *own.shape[1:])])
-    parts = gather(padded).chunk(len(sizes))
-    return [part[:size] for part, size in zip(parts, sizes, strict=True)]
-
-
-def of_any_size(gather: Callable[[Tensor], Tensor]) -> Callable[[Any], Any]:
-    """Return a `gather` that also works when the processes' batch sizes differ."""
+def of_any_size(gather: Callable[[Tensor], Tensor], processes: int) -> Callable[[Any], Any]:
+    """Return Accelerate's `gather`, made to work when the processes' batch sizes differ."""
 
     def gather_one(own: Tensor) -> Tensor:
-        return torch.cat(gather_rows(gather, own)) if own.ndim else gather(own)
+        if not own.ndim or processes == 1:
+            return gather(own)
+        sizes = gather_from_ranks(len(own), processes)
+        padded = torch.cat([own.detach(), own.new_zeros(max(sizes) - len(own), *own.shape[1:])])
+        parts = zip(gather(padded).chunk(processes), sizes, strict=True)
+        return torch.cat([part[:size] for part, size in parts])
 
     return lambda tensors: recursively_apply(gather_one, tensors, error_on_other_type=True)

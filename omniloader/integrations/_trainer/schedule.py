@@ -2,105 +2,126 @@
 
 The Trainer finds its epoch and place by dividing its step count by one epoch's length. That is
 wrong when lengths vary, and after a resume on other ranks. So it is told that an epoch is longer
-than the run and that nothing must be skipped. It then counts passes from 0, each pass is ended
-when its batches run out, and this callback reports the true epoch.
+than the run and that nothing must be skipped. Each of its epochs is ended when the steps run out,
+and this callback reports the true epoch.
 """
 
 import sys
 import warnings
+from collections.abc import Callable, Generator
 from math import ceil
 from typing import Any
 
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import TrainerCallback
 from typing_extensions import override
 
-from omniloader.integrations._trainer.loaders import TrainerLoader
+from omniloader._run.cursor import Cursor
+from omniloader._run.feed import Place
+from omniloader._run.serving import Item
 
 # Counting an epoch plans it, and some runs ask for very many epochs and stop early.
 _COUNTED_EPOCHS = 100
 
 
 class Schedule(TrainerCallback):
-    """How far a run goes, and how far it has come.
+    """How far a run goes, and how far it has come. It commits each step once it is trained on.
+
+    Args:
+        cursor: The training loader's.
+        serve: Gives the optimizer steps after a place.
+        per_step: How much of a place's position is one of those steps.
+        args: The Trainer's arguments.
+        done: The number of steps before a resume.
 
     Attributes:
-        max_steps: The number of optimizer steps in the whole run, with those before a resume.
-        passes: The most passes over the loader that are left.
-        served: The number of items that the Trainer has taken from this pass.
-        trained: The number of those that an optimizer step has used.
+        max_steps: The number of optimizer steps in the whole run.
+        loops: The most loops over the loader that are left.
     """
 
-    def __init__(self, loader: TrainerLoader, steps_done: int) -> None:
-        self._loader, args = loader, loader.args
-        self._ignores_data_skip = args.ignore_data_skip
-        self._start = self._length = self.served = self.trained = 0
-        self._counts: list[int] = []  # the steps in each of the first passes
-        self._later_count = 0  # the guess for each of the others
-        self.max_steps, self.passes = args.max_steps, sys.maxsize
+    _items: Generator[Item, None, None]  # of the running loop
+
+    def __init__(
+        self,
+        cursor: Cursor,
+        serve: Callable[[Place], Generator[Item, None, None]],
+        per_step: int,
+        args: Any,
+        done: int,
+    ) -> None:
+        self._cursor, self._serve, self._per_step, self._args = cursor, serve, per_step, args
+        self._ignores_data_skip, self._is_sized = (
+            args.ignore_data_skip,
+            cursor.feed.size is not None,
+        )
+        self.max_steps, self.loops, self._has_learnt = args.max_steps, sys.maxsize, done > 0
         if args.max_steps <= 0:
-            self.passes = max(ceil(args.num_train_epochs) - loader.first_epoch, 0)
-            for number in range(min(self.passes, _COUNTED_EPOCHS)):
-                loader.set_epoch(number)
-                self._measure()
-                self._counts.append(self._steps_left())
-            self._later_count = ceil(sum(self._counts) / _COUNTED_EPOCHS)
-            later_steps = (self.passes - len(self._counts)) * self._later_count
-            self.max_steps = steps_done + sum(self._counts) + later_steps
-        if steps_done >= self.max_steps:
-            self.passes = 0
-        loader.set_epoch(0)
+            epochs = range(cursor.upcoming().epoch, ceil(args.num_train_epochs))
+            self._counts = {e: self._left(cursor.upcoming(e)) for e in epochs[:_COUNTED_EPOCHS]}
+            self._guess = ceil(sum(self._counts.values()) / _COUNTED_EPOCHS)
+            later = len(epochs[_COUNTED_EPOCHS:]) * self._guess
+            self.max_steps, self.loops = done + sum(self._counts.values()) + later, len(epochs)
+        if done >= self.max_steps:
+            self.loops = 0
 
-    def _measure(self) -> None:
-        self._length, self._start = self._loader.items, self._loader.loader.start.position
-
-    def _steps_left(self) -> int:
-        """Count the steps left in the loader's epoch. A fractional last epoch ends early."""
-        args, accumulation = self._loader.args, self._loader.items_per_step
-        left = ceil((self._length - self._start) / accumulation)
-        unused = max(self._loader.epoch + 1 - args.num_train_epochs, 0)
-        return max(left - int(unused * ceil(self._length / accumulation) + 1e-9), 0)
+    def next_step(self, state: Any, control: Any) -> Item | None:
+        """Return the next optimizer step, or end the epoch. One without a target has no value."""
+        self._item = item = next(self._items)
+        if item.value is not None or any(name == "empty_steps" for _, name in item.events):
+            self._has_served = True
+            return item
+        self._cursor.commit(item.place, item.events)
+        if self._cursor.start.position and not self._has_served:
+            self._begin(state)  # the Trainer would take an empty epoch for the run's end
+            return self.next_step(state, control)
+        state.epoch, control.should_epoch_stop = item.place.epoch + 1.0, True
+        return None
 
     @override
-    def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         args.ignore_data_skip = self._ignores_data_skip
         if args.max_steps <= 0:
             state.num_train_epochs = ceil(args.num_train_epochs)
-        elif self._loader.is_indexed:
-            steps = ceil(len(self._loader) / args.gradient_accumulation_steps)
+        elif self._is_sized:
+            steps = ceil(self._cursor.feed.length(self._cursor.start) / self._per_step)
             state.num_train_epochs = ceil(self.max_steps / max(steps, 1))
 
-    def begin_pass(self, number: int, state: TrainerState) -> None:
-        """Start the Trainer's epoch `number`, and move the run's end if it was miscounted."""
-        loader = self._loader
-        loader.set_epoch(number)
-        self.served = self.trained = 0
-        if not self._loader.is_indexed:
+    @override
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._begin(state)
+
+    @override
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._has_learnt |= self._item.value is not None
+        if state.global_step >= state.max_steps and not self._has_learnt:
+            raise ValueError(
+                "no step of this run had a target; check the samples' labels, assistant_masks or "
+                "completion_mask"
+            )
+        self._cursor.commit(place := self._item.place, self._item.events)
+        state.epoch = float(place.epoch)  # a stream cannot tell how much of it is left
+        if self._is_sized:
+            state.epoch += 1 if place.finished else place.position / self._length
+
+    def _begin(self, state: Any) -> None:
+        """Begin a loop, and move the run's end if its epoch was miscounted."""
+        start, self._has_served = self._cursor.begin(), False
+        self._items = self._cursor.running[-1].items = self._serve(start)
+        if self._is_sized:
+            self._length = self._cursor.feed.length(start)
+        if self._args.max_steps > 0:
             return
-        self._measure()
-        if loader.args.max_steps > 0:
-            return
-        is_counted = number < len(self._counts)
-        expected = self._counts[number] if is_counted else self._later_count
-        extra = self._steps_left() - expected
-        state.max_steps += extra
-        if extra and is_counted:
+        left, expected = self._left(start), self._counts.get(start.epoch, self._guess)
+        state.max_steps += left - expected
+        if left != expected and start.epoch in self._counts:
             warnings.warn(
-                f"epoch {loader.epoch} has {expected + extra} steps, but it had {expected} when "
-                "the learning rate was scheduled; if the sampler changes as it runs, set max_steps",
+                f"epoch {start.epoch} has {left} steps, but it had {expected} when the learning "
+                "rate was scheduled; if the sampler changes as it runs, set max_steps",
                 stacklevel=2,
             )
 
-    @override
-    def on_step_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
-        self.trained = self.served
-        state.epoch = float(self._loader.epoch)  # a stream cannot tell how much of it is left
-        if self._loader.is_indexed:
-            state.epoch += (self._start + self.trained) / self._length
-
-    def end_pass(self, state: TrainerState, control: TrainerControl) -> None:
-        """End the Trainer's epoch, because the loader has run out."""
-        state.epoch, control.should_epoch_stop = self._loader.epoch + 1.0, True
+    def _left(self, start: Place) -> int:
+        """Count the steps after `start` in its epoch. A fractional last epoch ends early."""
+        length = self._cursor.feed.length(start)
+        left = 0 if start.finished else ceil((length - start.position) / self._per_step)
+        unused = max(start.epoch + 1 - self._args.num_train_epochs, 0)
+        return max(left - int(unused * ceil(length / self._per_step) + 1e-9), 0)

@@ -1,5 +1,6 @@
 """The `Trainer` whose batches come from omniloader."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -10,16 +11,16 @@ from transformers.trainer_utils import get_last_checkpoint
 from typing_extensions import override
 
 from omniloader._core.policies import Policy
-from omniloader._run.loop import FeedLoader
+from omniloader._run.loader import BaseLoader
 from omniloader.integrations._trainer import sentences, trl
 from omniloader.integrations._trainer.building import Batches, our_loader, own_loader
-from omniloader.integrations._trainer.checks import Checks
+from omniloader.integrations._trainer.checks import Checks, warn_of_arguments
+from omniloader.integrations._trainer.dataloader import TrainerLoader
 from omniloader.integrations._trainer.evaluation import Evaluation
 from omniloader.integrations._trainer.inputs import base_of, decoder_inputs
-from omniloader.integrations._trainer.loaders import TrainerLoader
 from omniloader.integrations._trainer.losses import count_targets
 from omniloader.integrations._trainer.ranks import undo_evaluation_setup
-from omniloader.integrations._trainer.swapping import swapped
+from omniloader.integrations._trainer.swapping import member, swapped
 from omniloader.integrations._trainer.training import TrainerRun
 from omniloader.sampling import PlannedBatchSampler
 
@@ -38,7 +39,7 @@ class BatchSamplerTrainer(Trainer):
             a batch sampler; those replace `per_device_train_batch_size`. With `None`, the Trainer
             makes its own batches.
         eval_batch_sampler: A policy or such a function, for any evaluation or test set. By
-            default it is the training policy, if there is one.
+            default it is the training policy, if there is one. TRL evaluates on its own batches.
         check_packing: Before the first batch, check that packing or padding does not change the
             model's results.
         **kwargs: As for `Trainer`.
@@ -54,10 +55,11 @@ class BatchSamplerTrainer(Trainer):
     ) -> None:
         _check_for_any_dataset(eval_batch_sampler)
         if train_batch_sampler is not None or eval_batch_sampler is not None:
-            trl.check_trainer(type(self))  # before it loads a model
+            trl.check_trainer(self)  # before it loads a model
+        for name in ("_prepare_inputs", "evaluation_loop", "get_batch_samples", "prediction_step"):
+            member(Trainer, name)
         self.train_batch_sampler, self.eval_batch_sampler = train_batch_sampler, eval_batch_sampler
         self.check_packing, self._checks, self._replan = check_packing, Checks(self), False
-        self._training: TrainerRun | None = None
         super().__init__(*args, **kwargs)
         made = self.data_collator
         is_given = any(each is made for each in (*args, *kwargs.values()))
@@ -68,7 +70,7 @@ class BatchSamplerTrainer(Trainer):
         """Return the weight of a batch's loss in an optimizer step, and in `eval_loss`.
 
         It is the number of integer labels that the model predicts, or else the number of samples.
-        Override it if your loss is a mean over something else.
+        Override it if your loss is a mean over something else. If it is a sum, return 1.
         """
         return count_targets(self.model, inputs)
 
@@ -89,19 +91,20 @@ class BatchSamplerTrainer(Trainer):
         batches: Any = self.train_batch_sampler
         if batches is None:
             batches = sentences.from_its_hook(self, self.train_dataset, training=True)
-        is_ours = batches is not None or isinstance(self.train_dataset, FeedLoader)
+        is_ours = batches is not None or isinstance(self.train_dataset, BaseLoader)
         if replan and not (is_ours and resume_from_checkpoint):
             raise ValueError("replan=True needs resume_from_checkpoint and a train_batch_sampler")
         undo_evaluation_setup(self)
         if not is_ours:
             with sentences.over_several_datasets(self):
                 return train()
+        warn_of_arguments(self.args)
         checkpoint = resume_from_checkpoint
         if checkpoint is True:
             checkpoint = get_last_checkpoint(self.args.output_dir)
         with (
-            TrainerRun(self, checkpoint) as training,
-            swapped(self, _training=training, _replan=replan, train_batch_sampler=batches),
+            TrainerRun(self, checkpoint),
+            swapped(self, _replan=replan, train_batch_sampler=batches),
             sentences.gathering(self),
         ):
             return train()
@@ -113,12 +116,9 @@ class BatchSamplerTrainer(Trainer):
                 return super(BatchSamplerTrainer, self).get_train_dataloader()
 
         dataset, batches = self.train_dataset, self.train_batch_sampler
-        if dataset is None or (batches is None and not isinstance(dataset, FeedLoader)):
+        if dataset is None or (batches is None and not isinstance(dataset, BaseLoader)):
             return own_loader(self, own, dataset)
-        loader = our_loader(self, dataset, batches, training=True)
-        if self._training and self._training.served is None:
-            self._training.served = loader
-        return loader
+        return our_loader(self, dataset, batches, training=True)
 
     @override
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
@@ -181,8 +181,13 @@ class BatchSamplerTrainer(Trainer):
     def _for_evaluation(self, own: Callable[[Any], Any], dataset: Any) -> Any:
         batches: Any = self.eval_batch_sampler
         _check_for_any_dataset(batches)
-        if isinstance(dataset, FeedLoader):
+        if isinstance(dataset, BaseLoader):
             return our_loader(self, dataset, None, training=False)
+        if trl.is_its_trainer(self):
+            if batches is not None:
+                reason = "TRL's metrics are means over its own batches, so it evaluates on those"
+                warnings.warn(f"eval_batch_sampler has no effect: {reason}", stacklevel=2)
+            return own_loader(self, own, dataset)
         if batches is None and isinstance(self.train_batch_sampler, Policy):
             batches = self.train_batch_sampler  # the Trainer's own batches would have other labels
         if batches is None:

@@ -11,36 +11,49 @@ from omniloader._core.planner import Planner
 from omniloader._core.policies import Policy, limits_of
 from omniloader.data import sequence_lengths
 
-_BATCHING_METHODS = {"get_train_dataloader", "_get_train_sampler"}
+# The losses of DPOTrainer that are a mean over pairs, each of which counts on its own.
+PAIRWISE_LOSSES = {
+    *("sigmoid", "sigmoid_norm", "hinge", "ipo", "robust", "discopop", "udpo"),
+    *("exo_pair", "nca_pair", "bco_pair", "sppo_hard", "apo_zero", "apo_down"),
+}
+_KNOWN_TRAINERS = ("SFTTrainer", "DPOTrainer", "RewardTrainer")
+_USE_UNPAD = "use it without BatchSamplerTrainer, and call unpad(trainer)"
 
 
-def trl_classes(kind: type) -> list[type]:
-    """Return the classes of TRL's that `kind` is or inherits from."""
-    return [each for each in kind.__mro__ if each.__module__.startswith("trl.")]
+def is_its_trainer(trainer: Any) -> bool:
+    return _class_in_trl(trainer) is not None
 
 
-def check_trainer(kind: type) -> None:
-    """Refuse a trainer whose loss depends on the way that it forms its own batches."""
-    for each in trl_classes(kind):
-        if vars(each).keys() & _BATCHING_METHODS:
-            raise TypeError(
-                f"{each.__name__} depends on which rows its own sampler puts side by side, so it "
-                "would train on the wrong groups with omniloader's batches; use it without "
-                "BatchSamplerTrainer"
+def check_trainer(trainer: Any) -> None:
+    """Refuse a trainer or a loss of TRL's that is not known to be right on our batches."""
+    name = _class_in_trl(trainer)
+    if name not in (None, *_KNOWN_TRAINERS):
+        raise TypeError(f"the loss of {name} may depend on which rows share a batch; {_USE_UNPAD}")
+    if name == "DPOTrainer" and hasattr(trainer, "args"):  # it has none until it is built
+        for loss in sorted({*trainer.loss_types} - PAIRWISE_LOSSES):
+            raise ValueError(
+                f"with loss_type={loss!r}, DPOTrainer's loss depends on which pairs share a batch; "
+                f"{_USE_UNPAD}"
             )
+
+
+def forget_evaluation(trainer: Any) -> None:
+    """Drop the metrics of losses that were computed for a check."""
+    if is_its_trainer(trainer):
+        trainer._metrics["eval"].clear()
 
 
 def reads_loss_masks(trainer: Any) -> bool:
     """Say whether loss masks still apply. TRL has built its labels from those that it wants."""
     options = getattr(trainer.args, "dataset_kwargs", None) or {}
-    return not trl_classes(type(trainer)) or bool(options.get("skip_prepare_dataset"))
+    return not is_its_trainer(trainer) or bool(options.get("skip_prepare_dataset"))
 
 
 def check_lengths(trainer: Any, dataset: Any, planner: Planner) -> None:
     """Refuse lengths that were measured before TRL tokenized or shuffled the dataset."""
     matters = planner.limits.bound_lengths or getattr(trainer.args, "shuffle_dataset", False)
     has_tokens = "input_ids" in (getattr(dataset, "column_names", None) or ())
-    if not (trl_classes(type(trainer)) and matters and has_tokens and planner.lengths.ndim == 1):
+    if not (is_its_trainer(trainer) and matters and has_tokens and planner.lengths.ndim == 1):
         return
     lengths = np.asarray(sequence_lengths(dataset, "input_ids"))
     if len(lengths) != len(planner.lengths) or (lengths > planner.lengths).any():
@@ -56,7 +69,7 @@ def check_lengths(trainer: Any, dataset: Any, planner: Planner) -> None:
 
 def fitted_collator(collator: Any, policy: Policy) -> Any:
     """Return TRL's own collator, set up so that its batches stay within the policy's limits."""
-    if not (trl_classes(type(collator)) and hasattr(collator, "pad_to_multiple_of")):
+    if not (_class_in_trl(collator) and hasattr(collator, "pad_to_multiple_of")):
         return collator
     collator, limits = copy.copy(collator), limits_of(policy)
     if limits.pricing.packed:
@@ -76,6 +89,12 @@ def fitted_collator(collator: Any, policy: Policy) -> Any:
             stacklevel=2,
         )
     return collator
+
+
+def _class_in_trl(value: object) -> str | None:
+    """Return the name of the nearest class of TRL's that `value` is an instance of."""
+    kinds = (kind for kind in type(value).__mro__ if kind.__module__.startswith("trl."))
+    return next((kind.__name__ for kind in kinds), None)
 
 
 def _has_room(limits: Limits, multiple: int) -> bool:
