@@ -87,6 +87,7 @@ def _type_of(values: Any) -> str:
 def _refuse_targets(kept: dict[Any, Any], is_signal: bool) -> None:
     """Ids, classes and the text that tokens were made from may go into every piece."""
     for name, value in kept.items():
+        is_target: object
         if isinstance(value, str | bytes):
             is_prose = isinstance(name, int) and len(value.split()) > 1  # a tuple names nothing
             is_target = is_signal and (is_prose or _names_words(str(name).lower()))

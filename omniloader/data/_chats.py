@@ -72,7 +72,7 @@ class Template:
             messages, given = _without_nulls([messages, given])
         tools, options = (json.loads(x or "null") if isinstance(x, str) else x for x in given)
         messages = list(map(self._fitted, messages))
-        render = partial(self._render, tools=tools, **options or {})
+        render: Any = partial(self._render, tools=tools, **(options or {}))
         chat = Chat(render(messages))
         chat.answers = list(self._answers(chat, messages, render)) if self._finds_answers else []
         return chat

@@ -2,8 +2,10 @@
 
 import json
 import reprlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, partial
+from itertools import chain, pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,7 +21,7 @@ _MOST_TEXTS, _MOST_CHARACTERS = 1024, 2**20
 
 
 class Tokenizing:
-    """A tokenizer of transformers or of `tokenizers`, or a function, with `Shards`' arguments."""
+    """Finds the samples' texts, and tokenizes them. The arguments are those of `Shards`."""
 
     def __init__(
         self,
@@ -30,34 +32,13 @@ class Tokenizing:
         assistant_only: bool,
         from_arrow: bool,
     ) -> None:
-        backend = getattr(
-            tokenizer, "backend_tokenizer", getattr(tokenizer, "_tokenizer", tokenizer)
-        )
-        if hasattr(backend, "compile") and hasattr(backend, "to_str"):
-            backend = backend.compile()  # since tokenizers 1.0, only a compiled one encodes
-        if not (callable(tokenizer) or hasattr(backend, "encode_batch")):
-            raise TypeError(
-                "tokenize must be a tokenizer, or a function from a list of texts to their lists "
-                f"of ids, got {reprlib.repr(tokenizer)}"
-            )
-        if eos is None and (eos := getattr(tokenizer, "eos_token_id", None)) is None:
-            raise ValueError(
-                "the tokenizer does not name an end token; pass its id as eos=, or eos=False to "
-                "add none"
-            )
-        has_template = bool(getattr(tokenizer, "chat_template", None))
-        if assistant_only and not (has_template and hasattr(backend, "encode_batch")):
+        self._encoder = _Encoder(tokenizer, eos)
+        if assistant_only and not (
+            self._encoder.is_fast and getattr(tokenizer, "chat_template", 0)
+        ):
             raise ValueError("assistant_only needs a fast tokenizer with a chat template")
-        self._eos = None if eos is False else whole_number("eos", eos, 0)
         self._text, self._columns, self._assistant_only = text, columns, assistant_only
         self._template = Template(tokenizer, assistant_only, from_arrow)
-        self._tokenizer, self._backend = tokenizer, None
-        self._compiled = backend if type(backend).__name__ == "CompiledTokenizer" else None
-        if hasattr(backend, "encode_batch_fast"):
-            self._splits_special = backend.encode_special_tokens or getattr(
-                tokenizer, "split_special_tokens", False
-            )
-            self._backend = _copy(backend.__class__, backend.to_str(), self._splits_special)
 
     def needed(self, names: list[str]) -> list[str]:
         """Return the columns to read of a file that has `names`."""
@@ -68,20 +49,33 @@ class Tokenizing:
 
     def batches(self, samples: Iterable[Any], start: int) -> Iterator[list[Any]]:
         """Yield lists of tokenized samples. An error comes after all samples before its own."""
-        for rows in self._rows(samples, start):
+        begun = (
+            (rows, self._begin(rows), error) for rows, error in self._in_batches(samples, start)
+        )
+        if self._encoder.is_fast:  # it works on the next batch while this one is used
+            begun = (this for this, _ in pairwise(chain(begun, [None])) if this)
+        for rows, result, error in begun:
             try:
-                done = self._tokenized(rows)
+                done = result()
             except Exception:
-                for row in rows:
-                    yield self._tokenized_alone(row)
+                yield from map(self._tokenized_alone, rows)
                 raise
             yield done
+            if error is not None:
+                raise error
 
-    def _key(self, names: Any) -> str:
-        is_chat = "messages" in names and (self._assistant_only or "text" not in names)
-        return "messages" if is_chat else "text"
+    def _begin(self, rows: list[_Row]) -> Callable[[], list[Any]]:
+        """Return a function that gives the rows' samples. Only Rust is sure to be thread-safe."""
+        if not self._encoder.is_fast:
+            return partial(self._tokenized, rows)
+        thread = ThreadPoolExecutor(1)
+        future = thread.submit(self._tokenized, rows)
+        thread.shutdown(wait=False)
+        return future.result
 
-    def _rows(self, samples: Iterable[Any], start: int) -> Iterator[list[_Row]]:
+    def _in_batches(
+        self, samples: Iterable[Any], start: int
+    ) -> Iterator[tuple[list[_Row], Exception | None]]:
         """Batches start small, because a `Mix` may want only a few samples of each source."""
         rows: list[_Row] = []
         most, texts, characters = 16, 0, 0
@@ -90,81 +84,109 @@ class Tokenizing:
                 rows.append(row := (at, None, None) if sample is None else self._row(at, sample))
                 if row[1] is not None:
                     texts, characters = texts + 1, characters + len(row[1])
-                if texts in (0, most) or characters > _MOST_CHARACTERS:
-                    yield rows
+                if texts == most or characters > _MOST_CHARACTERS or len(rows) > 64 * most:
+                    yield rows, None
                     most = min(most + texts, _MOST_TEXTS)
                     rows, texts, characters = [], 0, 0
-        except Exception:
-            yield rows
-            raise
-        yield rows
+        except Exception as error:
+            yield rows, error
+        else:
+            yield rows, None
 
     def _row(self, at: int, sample: Any) -> _Row:
         try:
             kept = {key: look_up(key, sample) for key in self._columns} if self._columns else {}
             return at, self._text_of(sample), kept
         except Exception as error:
-            raise ValueError(f"sample {at}: {_said(error)}") from error
+            raise _at(at, error) from error
+
+    def _key(self, names: Any) -> str:
+        is_chat = "messages" in names and (self._assistant_only or "text" not in names)
+        return "messages" if is_chat else "text"
 
     def _text_of(self, sample: Any) -> str | None:
         if self._text is not None or isinstance(sample, str):
             value = look_up(self._text, sample)
-        elif (key := self._key(sample if hasattr(sample, "keys") else ())) in sample:
+        elif hasattr(sample, "keys") and (key := self._key(sample)) in sample:
             value = sample[key]
             value = json.loads(value) if key == "messages" and isinstance(value, str) else value
         else:
             has = list(sample) if isinstance(sample, Mapping) else reprlib.repr(sample)
             raise ValueError(f"there is no key 'text' or 'messages' in {has}{advice(sample)}")
-        if isinstance(value, str | bytes):
+        if isinstance(value, (str, bytes)):
             if self._assistant_only:
                 raise ValueError(f"assistant_only needs chat messages, not text{advice(sample)}")
             return value.decode("utf-8-sig") if isinstance(value, bytes) else str(value)
         is_null = value is None or (isinstance(value, list) and not value)
         return None if is_null else self._template.write(value, sample)
 
+    def _tokenized(self, rows: list[_Row]) -> list[Any]:
+        encoder = self._encoder
+        for kind in (str, Chat):
+            if not (texts := [text for _, text, _ in rows if type(text) is kind]):
+                continue
+            samples = [kept for _, text, kept in rows if type(text) is kind]
+            if self._assistant_only:
+                found = encoder.encodings(texts, add_special_tokens=False, with_offsets=True)
+                for chat, sample, encoding in zip(texts, samples, found, strict=True):
+                    sample["input_ids"] = np.array(encoding.ids, np.int64)
+                    sample["assistant_masks"] = _mask(encoding.offsets, chat.answers)
+            else:  # a chat's template has written its special tokens already
+                found = encoder.ids(texts, False) if kind is Chat else encoder.documents(texts)
+                for sample, ids in zip(samples, found, strict=True):
+                    sample["input_ids"] = np.fromiter(ids, np.int64, len(ids))
+        return [None if text is None else kept for _, text, kept in rows]
+
     def _tokenized_alone(self, row: _Row) -> list[Any]:
         try:
             (row[1] or "").encode()  # a tokenizer calls a lone surrogate a wrong type
             return self._tokenized([row])
         except Exception as error:
-            raise ValueError(f"sample {row[0]}: {_said(error)}") from error
+            raise _at(row[0], error) from error
 
-    def _tokenized(self, rows: list[_Row]) -> list[Any]:
-        for kind in (str, Chat):
-            if not (some := [row for row in rows if type(row[1]) is kind]):
-                continue
-            texts = [text for _, text, _ in some]
-            if self._assistant_only:
-                encodings = self._encodings(texts, False, with_offsets=True)
-                for (_, chat, kept), encoding in zip(some, encodings, strict=True):
-                    kept["input_ids"] = np.array(encoding.ids, np.int64)
-                    kept["assistant_masks"] = _mask(encoding.offsets, chat.answers)
-                continue
-            # A chat's template has written its special tokens already.
-            found = self._ids(texts, kind is str)
-            for (_, _, kept), ids in zip(some, found, strict=True):
-                ids = self._framed(ids) if kind is str else ids
-                kept["input_ids"] = np.fromiter(ids, np.int64, len(ids))
-        return [None if text is None else kept for _, text, kept in rows]
 
-    @cached_property
-    def _added(self) -> Sequence[int]:
-        """The tokens that the tokenizer puts around a text. Of a function, none are known."""
-        is_known = self._backend or self._compiled or hasattr(self._tokenizer, "eos_token_id")
-        return self._ids([""], True)[0] if is_known else []
+class _Encoder:
+    """A tokenizer of transformers or of `tokenizers`, or a function, and the end token to add."""
 
-    def _framed(self, ids: Sequence[int]) -> Sequence[int]:
-        """Return a text's ids with one start token and one end token, even if it had its own."""
-        if self._added and len(ids) > 1:
-            ids = ids[1:] if ids[0] == ids[1] == self._added[0] else ids
-            ids = ids[:-1] if ids[-2:] == [self._added[-1]] * 2 else ids
-        is_ended = self._eos is None or (len(ids) and ids[-1] == self._eos)
-        return ids if is_ended else [*ids, self._eos]
+    def __init__(self, tokenizer: Any, eos: int | bool | None) -> None:
+        backend: Any = getattr(
+            tokenizer, "backend_tokenizer", getattr(tokenizer, "_tokenizer", tokenizer)
+        )
+        self._splits_special = getattr(tokenizer, "split_special_tokens", False)
+        if hasattr(backend, "compile") and hasattr(backend, "to_str"):
+            backend = backend.compile()  # since tokenizers 1.0, only a compiled one encodes
+        elif hasattr(backend, "encode_batch_fast"):
+            self._splits_special |= backend.encode_special_tokens
+            backend = _plain_copy(backend)
+        self._is_compiled = type(backend).__name__ == "CompiledTokenizer"
+        self.is_fast = self._is_compiled or hasattr(backend, "encode_batch_fast")
+        if not (self.is_fast or callable(tokenizer)):
+            raise TypeError(
+                "tokenize must be a tokenizer, or a function from a list of texts to their lists "
+                f"of ids, got {reprlib.repr(tokenizer)}"
+            )
+        if eos is None and (eos := getattr(tokenizer, "eos_token_id", None)) is None:
+            raise ValueError(
+                "the tokenizer does not name an end token; pass its id as eos=, or eos=False to "
+                "add none"
+            )
+        self._eos = None if eos is False else whole_number("eos", eos, 0)
+        self._tokenizer = backend if self.is_fast else tokenizer
+        self._is_function = not (self.is_fast or hasattr(tokenizer, "eos_token_id"))
 
-    def _ids(self, texts: list[str], add_special_tokens: bool) -> Sequence[Sequence[int]]:
-        if self._backend is not None or self._compiled is not None:
-            return [each.ids for each in self._encodings(texts, add_special_tokens)]
-        if hasattr(self._tokenizer, "eos_token_id"):  # a transformers tokenizer written in Python
+    def documents(self, texts: list[str]) -> Iterator[Sequence[Any]]:
+        """Yield each text's ids with one start token and one end token, even if it has its own."""
+        added, eos = self._added, self._eos
+        for ids in self.ids(texts, True):
+            if added and len(ids) > 1:
+                ids = ids[1:] if ids[0] == ids[1] == added[0] else ids
+                ids = ids[:-1] if ids[-2:] == [added[-1]] * 2 else ids
+            yield ids if eos is None or (len(ids) and ids[-1] == eos) else [*ids, eos]
+
+    def ids(self, texts: list[str], add_special_tokens: bool) -> Iterable[Sequence[int]]:
+        if self.is_fast:
+            return (each.ids for each in self.encodings(texts, add_special_tokens))
+        if not self._is_function:  # a transformers tokenizer written in Python
             options = {"add_special_tokens": add_special_tokens, "verbose": False}
             return self._tokenizer(texts, **options)["input_ids"]
         rows = self._tokenizer(texts)
@@ -175,25 +197,31 @@ class Tokenizing:
             )
         return rows
 
-    def _encodings(self, texts: list[str], add_special: bool, with_offsets: bool = False) -> Any:
-        options, backend = {"add_special_tokens": add_special}, self._backend
-        if backend is None:
-            return self._compiled.encode_batch(texts, padding=None, truncation=None, **options)
+    def encodings(
+        self, texts: list[str], add_special_tokens: bool, with_offsets: bool = False
+    ) -> Any:
+        backend, options = self._tokenizer, {"add_special_tokens": add_special_tokens}
+        if self._is_compiled:
+            return backend.encode_batch(texts, padding=None, truncation=None, **options)
         if self._splits_special and not backend.encode_special_tokens:
-            backend.encode_special_tokens = True  # pickling loses it
-        return (backend.encode_batch if with_offsets else backend.encode_batch_fast)(
-            texts, **options
-        )
+            backend.encode_special_tokens = True  # copying and pickling lose it
+        encode = backend.encode_batch if with_offsets else backend.encode_batch_fast
+        return encode(texts, **options)
+
+    @cached_property
+    def _added(self) -> Sequence[int]:
+        """The tokens that the tokenizer puts around a text."""
+        return [] if self._is_function else next(iter(self.ids([""], True)))
 
 
-@lru_cache(maxsize=4)
-def _copy(kind: Any, definition: str, splits_special: bool) -> Any:
-    """Return a tokenizer that neither truncates nor pads. The sources of a `Mix` share it."""
-    backend = kind.from_str(definition)
-    backend.no_truncation()
-    backend.no_padding()
-    backend.encode_special_tokens = splits_special
-    return backend
+def _plain_copy(backend: Any) -> Any:
+    """Return a tokenizer that neither truncates nor pads. It shares the other's vocabulary."""
+    copy = type(backend)(backend.model)
+    for name in ("normalizer", "pre_tokenizer", "post_processor"):
+        if (step := getattr(backend, name)) is not None:
+            setattr(copy, name, step)
+    copy.add_tokens([token for _, token in sorted(backend.get_added_tokens_decoder().items())])
+    return copy
 
 
 def _mask(offsets: Sequence[tuple[int, int]], answers: list[tuple[int, int]]) -> Array:
@@ -205,5 +233,6 @@ def _mask(offsets: Sequence[tuple[int, int]], answers: list[tuple[int, int]]) ->
     return mask
 
 
-def _said(error: Exception) -> str:
-    return str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}"
+def _at(position: int, error: Exception) -> ValueError:
+    kind = "" if type(error) is ValueError else f"{type(error).__name__}: "
+    return ValueError(f"sample {position}: {kind}{error}")

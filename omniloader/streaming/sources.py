@@ -7,8 +7,7 @@ import os
 import reprlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
-from contextlib import suppress
-from functools import cached_property, partial
+from functools import partial
 from itertools import chain, filterfalse, islice
 from typing import Any, TypeAlias, TypeGuard
 from zlib import crc32
@@ -129,12 +128,6 @@ class Shards:
             samples = (each if wanted(at) else None for at, each in enumerate(samples, start))
         return chain.from_iterable(tokens.batches(samples, start))
 
-    @cached_property
-    def digest(self) -> str:
-        """The number of shards and a checksum of their names, as a state of format 1 has them."""
-        names = json.dumps(self.shards, default=_lasting_name, skipkeys=True)
-        return f"{len(self.shards)} shards, checksum {crc32(names.encode()):08x}"
-
 
 def _from(read: Any, seeks: bool, shard: Any, start: int) -> Iterable[Any]:
     return read(shard, start) if seeks else islice(read(shard), start, None)
@@ -154,14 +147,6 @@ def as_shards(source: Any, presharded: bool) -> Shards:
         return Shards(source)
     name = f"0 (the whole {type(source).__name__})"
     return Shards([name], partial(_read_whole, source), interleave=1)
-
-
-def former_shards(source: Any) -> Shards | None:
-    """Return a Hugging Face stream's own shards, by which a state of format 1 always read it."""
-    with suppress(NotImplementedError):  # datasets 3.6 cannot count the shards of a `repeat`
-        if is_stream(source):
-            return Shards(range(source.num_shards), partial(source.shard, source.num_shards))
-    return None
 
 
 def check_source(source: Any) -> None:

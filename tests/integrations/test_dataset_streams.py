@@ -81,7 +81,6 @@ def test_a_batched_map_is_read_whole_and_the_warning_offers_a_faster_way(dataset
     with pytest.warns(UserWarning, match=r"Shards\(range\(8\), functools.partial"):
         assert in_order(flat(stream(changed))) == in_order(changed)
     offered = Shards(range(8), partial(dataset.shard, 8))
-    assert offered.digest == Shards(dataset).digest  # so that it loads a state of format 1
     assert in_order(flat(stream(offered))) == in_order(ROWS)
 
 
@@ -99,10 +98,13 @@ def served_ids(loader, state, count=None):
     return [row["id"] for row in flat(islice(loader, count))]
 
 
+@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("lanes", [1, 2])
-def test_a_released_state_finishes_its_epoch_shard_by_shard(lanes):
+def test_a_released_state_finishes_its_epoch_shard_by_shard(lanes, version):
+    path = ROOT / f"tests/fixtures/stream_format_{version}_datasets.json"
+    saved = json.loads(path.read_text())["epoch"]
     first, second = stream(without_first_rows()), stream(without_first_rows(), grid_size=lanes)
-    served = SAVED["epoch"]["served"] + served_ids(first, SAVED["epoch"]["states"][0], 3)
+    served = saved["served"] + served_ids(first, saved["states"][0], 3)
     served += served_ids(second, first.state_dict())
     assert sorted(served) == [i for i in range(80) if i % 10 >= 2]
     assert sorted(row["id"] for row in flat(second)) == list(range(2, 80))
