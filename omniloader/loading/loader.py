@@ -1,7 +1,8 @@
 """The one name that replaces `DataLoader`."""
 
 import operator
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, Literal
 
 import torch
@@ -16,7 +17,7 @@ from omniloader._run.settings import Settings, one_policy
 from omniloader._samples import as_dataset
 from omniloader.collate.default import default_collator
 from omniloader.loading._measuring import RULES, Measured, is_indexed, measure_all
-from omniloader.loading.mapping import map_batches
+from omniloader.loading.mapping import map_data
 from omniloader.loading.steps import MeanOver, Step, loop_steps
 from omniloader.streaming._feed import stream_feed
 
@@ -168,22 +169,37 @@ class Loader(BaseLoader):
         """
         return loop_steps(self, mean_over, model)
 
-    def map(self, fn: Callable[[Any], Any]) -> list[Any]:
-        """Return `fn`'s output for each sample, in the dataset's order, on every rank.
+    def map(
+        self,
+        fn: Callable[[Any], Any],
+        *,
+        to: str | os.PathLike[str] | None = None,
+        per_token: bool | Collection[Any] = False,
+        verify: bool = True,
+    ) -> Any:
+        """Return a list of `fn`'s output for each sample, in the data's order, on every rank.
 
-        It runs without gradients, the costliest batch first, and makes the batches smaller if `fn`
-        runs out of memory. A sample that is left out gets `None`. The epoch and place do not move.
+        It runs without gradients, with the least padding, and makes the batches smaller if `fn`
+        runs out of memory. All ranks call `fn` equally often. A sample that is left out gets
+        `None`. It takes all samples whatever the `sampler`, reads a stream ahead in a thread and
+        not in `num_readers` processes, and moves neither the epoch nor the place.
 
         Args:
             fn: Takes a batch, and returns a tensor, array or list with a row for each sample, or a
                 dict or tuple of those.
+            to: A folder or URL to write Parquet to, in place of the list. Each file is a part of
+                `window` samples, and another run writes those that are missing. Each rank then
+                works alone, and needs the whole model.
+            per_token: Cut all outputs, or those under these keys, to each sample's tokens. They
+                are `[rows, tokens, ...]`, as the batch's mask or pack is.
+            verify: Compute a few finished samples again, and refuse a folder where they differ.
 
         Examples:
             >>> loader = Loader([[5, 6, 7], [1], [8, 9]], batch_size=2, pad_id=0)
             >>> loader.map(lambda batch: batch["input_ids"].sum(dim=1).tolist())
             [18, 1, 17]
         """
-        return map_batches(server_of(self), fn)
+        return map_data(server_of(self), fn, to, per_token, verify)
 
     @override
     def _build(self, settings: Settings) -> Built:

@@ -85,11 +85,11 @@ def _tokenized(args: Namespace, columns: list[str]) -> tuple[Array, Data]:
         if labels_follow and lengths[-1] < len(ids):  # an encoder-decoder's labels do not
             hidden = np.equal(mask, 0)
             fills = [IGNORE_INDEX, ids[hidden.argmax()]]
-            labels_follow = has_axis(labels) and len(labels) == len(ids)
-            labels_follow = labels_follow and np.isin(np.asarray(labels)[hidden], fills).all()
+            is_as_long = has_axis(labels) and len(labels) == len(ids)
+            labels_follow = is_as_long and bool(np.isin(np.asarray(labels)[hidden], fills).all())
     data = _corpus(args, [], call("Shards", args.file, columns=columns), 0)
     if padding := wasted_share(int(sum(lengths)), stored):
-        keys = [key for key in columns if key in _PER_TOKEN] + ["labels"] * bool(labels_follow)
+        keys = [key for key in columns if key in _PER_TOKEN] + ["labels"] * labels_follow
         arguments = ['lambda row: sum(map(bool, row["attention_mask"]))', "load=unpadded"]
         lines = [_UNPADDED.format(keys), "", *data.lines]
         data = Data(lines, data.names, arguments + data.arguments, padding)

@@ -28,6 +28,22 @@ def test_a_dataset(kind, workers):
         assert batch["input_ids"].equal((batch["id"][:, None] + 1) * batch["attention_mask"])
 
 
+def test_datasets_opens_what_map_writes_of_its_stream(tmp_path):
+    stream = datasets.Dataset.from_list(rows(40)).to_iterable_dataset(num_shards=3)
+    loader = Loader(
+        stream, Budget(48), pad_id=0, window=5, load=lambda row: row if row["id"] else None
+    )
+    with pytest.warns(UserWarning, match="is None"):
+        loader.map(lambda batch: batch["input_ids"], to=tmp_path / "out", per_token=True)
+    (tmp_path / "out/.part-0000000-0000000.parquet.draft").write_text("what a kill leaves")
+    for source in (
+        {"path": "parquet", "data_dir": str(tmp_path / "out")},
+        {"path": str(tmp_path / "out")},
+    ):
+        written = datasets.load_dataset(**source, split="train", cache_dir=tmp_path / "cache")
+        assert list(written["output"]) == [None, *(row["input_ids"] for row in rows(40)[1:])]
+
+
 def test_a_dict_of_splits_is_refused():
     with pytest.raises(TypeError, match=r"splits \['train'\]"):
         Loader(datasets.DatasetDict(train=datasets.Dataset.from_list(rows(4))), Budget(48))

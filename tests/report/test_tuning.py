@@ -58,12 +58,11 @@ def test_the_printed_loader_gives_the_printed_figures(lengths, options):
 @pytest.mark.parametrize("lengths", [LENGTHS, PAIRS], ids=["one field", "two fields"])
 @pytest.mark.parametrize("ranks", [1, 4])
 def test_the_rows_of_plain_batches_are_a_loaders(lengths, ranks):
-    lengths = lengths[:800]
     for trial in tune(lengths, 8, max_tokens=300, ranks=ranks).trials[2:-1]:
         options = {key: value for key, value in trial.options.items() if key != "bucket_multiplier"}
         window = options.pop("window", None)
         policy = {"bucket": Buckets, "budget": Budget}[trial.kind](**options)
-        loader = Loader(range(800), policy, lengths, window=window, collate_fn=list)
+        loader = Loader(range(900), policy, lengths, window=window, collate_fn=list)
         loaders = [loader.replace(num_replicas=ranks, rank=rank) for rank in range(ranks)]
         shares, following = list(map(list, loaders)), flat(loaders)
         costs = np.array([[padded_size([batch], lengths) for batch in own] for own in shares])
