@@ -6,10 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from omniloader.attention._running import Collator, evaluating, first_output, name_of, unwrapped
+from omniloader.attention._running import (
+    Collator,
+    first_output,
+    is_coarse,
+    name_of,
+    trial,
+    unwrapped,
+)
 
 # Differences count as a fraction of the outputs' size.
-_PADDING_LIMIT, _PADDING_LIMIT_IF_NOISY = 0.01, 0.1
+_PADDING_LIMIT, _PADDING_LIMIT_IF_COARSE = 0.01, 0.1
 
 
 def padding_fault(model: Any, collator: Collator, samples: Sequence[Any]) -> str | None:
@@ -29,17 +36,16 @@ def padding_fault(model: Any, collator: Collator, samples: Sequence[Any]) -> str
     single = dict(singles[short])
     if main == "input_ids" and "attention_mask" in batch:  # both runs need the same draw
         single[main] = batch[main][:1, batch["attention_mask"][0] != 0]
-    with evaluating(model):
-        alone, rows = first_output(model, single)[0], first_output(model, batch)
+    needs_labels = model.config.is_encoder_decoder  # it makes its decoder's input from them
+    with trial(model) as run:
+        (alone, *_), rows = (first_output(run, each, needs_labels) for each in (single, batch))
     # The sample's own outputs are at one end of its row, since the padding is at the other.
     ends = (
         rows[0][tuple(slice(size) if at_start else slice(-size, None) for size in alone.shape)]
         for at_start in (True, False)
     )
     change = min(_size(end - alone) for end in ends) / max(_size(alone), _size(rows[1]))
-    # Accelerate keeps the plain forward under this name when it adds mixed precision.
-    is_noisy = model.dtype != torch.float32 or hasattr(model, "_original_forward")
-    if change <= (_PADDING_LIMIT_IF_NOISY if is_noisy else _PADDING_LIMIT):
+    if change <= (_PADDING_LIMIT_IF_COARSE if is_coarse(model) else _PADDING_LIMIT):
         return None
     fault = f"padding changes the outputs of {name_of(model)} by {change:.0%}"
     return f"{fault}, so a sample's result depends on its batch. {_padding_remedy(model, batch)}"
