@@ -21,7 +21,8 @@ def pytest(session, *args):
 @nox.session
 def tests(session):
     """Everything that needs neither a framework nor many processes. It downloads no model."""
-    session.install(TORCH, "-e", ".[test]")
+    # s3fs pins fsspec exactly, so it is in no extra: beside datasets, pip would search for long.
+    session.install(TORCH, "s3fs>=2026.9", "-e", ".[test]")
     pytest(session, "-m", "not processes")
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -10,10 +11,11 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed.fsdp import fully_shard
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.overrides import TorchFunctionMode
 
 from omniloader import (
     Budget,
+    Concat,
     DynamicCollator,
     FixedLength,
     Loader,
@@ -22,8 +24,21 @@ from omniloader import (
     Packs,
 )
 from omniloader.attention import check_model, check_packing, padding_fault
+from omniloader.attention._kernels import branches_of
 from omniloader.collate.default import default_collator
-from omniloader.integrations.transformers import BatchSamplerTrainer, use_packed_attention
+from omniloader.integrations.transformers import BatchSamplerTrainer, unpad, use_packed_attention
+from tests.integrations.tiny import (
+    DECODERS,
+    ENCODERS,
+    GROUPED,
+    MIXED,
+    SMALL,
+    Largest,
+    assert_close,
+    tiny,
+    tiny_gemma_3,
+    tiny_qwen2_vl,
+)
 from tests.integrations.trainers import IS_RECENT, arguments
 from tests.ranks import on_ranks
 
@@ -32,44 +47,10 @@ pytestmark = [
     pytest.mark.skipif(not IS_RECENT, reason="use_packed_attention needs transformers 5"),
 ]
 
-SMALL = {
-    "vocab_size": 50,
-    "hidden_size": 16,
-    "intermediate_size": 32,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 2,
-    "initializer_range": 0.3,
-    "pad_token_id": 1,
-}
-GROUPED = {"num_key_value_heads": 1, "head_dim": 8}
-MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 16}
-NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-DECODERS = {
-    "llama": GROUPED,
-    "mistral": GROUPED | {"sliding_window": 16},
-    "gemma3_text": GROUPED | MIXED,
-    "qwen2": GROUPED | MIXED | {"use_sliding_window": True},
-    "qwen3": GROUPED,
-    "gpt2": {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0},
-}
-ENCODERS = {
-    "bert": NO_DROPOUT,
-    "roberta": NO_DROPOUT,
-    "xlm-roberta": NO_DROPOUT,
-    "modernbert": {"local_attention": 16},
-    "esm": NO_DROPOUT | {"mask_token_id": 4, "token_dropout": True},
-}
 ROTARY = {"position_embedding_type": "rotary"}
 TEXTS = [[(7 * n + i * i) % 46 + 4 for i in range(n)] for n in (60, 1, 40, 5, 5)]
 TAGGED = [{"input_ids": text, "labels": [token % 2 for token in text]} for text in TEXTS]
 TAGS = [tag for row in TAGGED for tag in row["labels"]]
-
-
-def tiny(name, auto=None, **options):
-    torch.manual_seed(0)
-    config = hf.AutoConfig.for_model(name, **SMALL | (DECODERS | ENCODERS).get(name, {}) | options)
-    default = hf.AutoModelForTokenClassification if name in ENCODERS else hf.AutoModelForCausalLM
-    return (auto or default).from_config(config).eval()
 
 
 def rows(texts=TEXTS):
@@ -91,10 +72,6 @@ def with_gradients(model, outputs):
     return outputs, [weight.grad for weight in model.parameters() if weight.grad is not None]
 
 
-def assert_close(actual, expected):
-    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-3)
-
-
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize(
     ("name", "options"), [*((name, {}) for name in DECODERS | ENCODERS), ("esm", ROTARY)], ids=str
@@ -107,17 +84,6 @@ def test_outputs_and_gradients_equal_those_of_the_samples_alone(name, options, c
         model.gradient_checkpointing_enable()
     layout = {"multiple_of": 4, "pad_to": 700} if checkpointing else {}
     assert_close(with_gradients(model, in_a_pack(model, **layout)), expected)
-
-
-class Largest(TorchDispatchMode):
-    """Notes the most elements in any tensor that is made."""
-
-    size = 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **kwargs or {})
-        self.size = max(self.size, result.numel() if torch.is_tensor(result) else 0)
-        return result
 
 
 @pytest.mark.parametrize("name", DECODERS | ENCODERS)
@@ -229,6 +195,129 @@ def test_twenty_packs_compile_once(name):
     assert counter.frame_count == 1
 
 
+class HostReads(TorchFunctionMode):
+    """Counts the calls that would make the host wait for a GPU."""
+
+    count = 0
+    names = "item tolist numpy cpu nonzero unique equal __bool__ __int__ __index__ __float__"
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.count += function.__name__ in self.names.split() or "cpu" in map(str, args[1:2])
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("name", ["mistral", "bert"])
+@pytest.mark.parametrize("packed", [True, False])
+def test_no_layer_waits_for_the_host(name, packed):
+    texts, counts = [*TEXTS, TEXTS[0][:30]], []
+    collator = PackedCollator(causal=False) if packed else default_collator(Budget(999), 1, None)
+    for layers in (1, 5):
+        model = unpad(tiny(name, num_hidden_layers=layers))
+        branches_of.cache_clear()
+        with HostReads() as reads:
+            model(**collator(rows(texts)))
+        counts.append(reads.count)
+    assert 0 < counts[0] == counts[1]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", ["lfm2", "lfm2_moe"])
+def test_a_leak_cannot_hide_in_rounding(name, dtype):
+    options = GROUPED | {"layer_types": ["conv", "full_attention"], "initializer_range": 0.02}
+    if name == "lfm2_moe":
+        options |= {"num_dense_layers": 1, "moe_intermediate_size": 8, "num_experts": 4}
+    with pytest.raises(ValueError, match="see each other"):
+        check_packing(tiny(name, **options).to(dtype), PackedCollator())
+
+
+@pytest.mark.parametrize("name", ["llama", "bert", "qwen3_moe"])
+def test_rounding_is_no_reason_to_refuse(name):
+    use_packed_attention(model := tiny(name, initializer_range=0.02).bfloat16())
+    assert model.config._attn_implementation == "packed_sdpa"
+
+
+def test_llama_4_takes_only_packs_in_which_the_place_does_not_matter():
+    options = {"floor_scale": 32, "no_rope_layers": [1, 0], "intermediate_size_mlp": 8}
+    model, texts = tiny("llama4_text", **GROUPED, **options), [TEXTS[0][:12], TEXTS[2][:19]]
+    for collator in (PackedCollator(), PackedCollator(pad_to=32)):
+        with pytest.raises(ValueError, match="by a token's place in the row"):
+            check_packing(model, collator)
+    check_packing(model, PackedCollator(pad_to=31))
+    assert_close(in_a_pack(model, texts, pad_to=31), apart(model, texts))
+
+
+def test_a_model_inside_a_module_is_checked_unless_it_is_only_a_frozen_helper():
+    loader = Loader(rows(), Packs(64), step_size=5, causal=True)
+    module = torch.nn.ModuleDict({"lm": tiny("bloom")})
+    with pytest.raises(ValueError, match="in BloomForCausalLM, the samples of a pack see each"):
+        next(loader.steps(mean_over="next_tokens", model=module))
+    module.requires_grad_(False)["policy"] = tiny("llama")
+    assert next(loader.steps(mean_over="next_tokens", model=module)).targets == 106
+    with pytest.raises(TypeError, match="no transformers model in Linear"):
+        check_packing(torch.nn.Linear(1, 1), PackedCollator())
+
+
+@pytest.mark.parametrize(
+    ("name", "is_ours", "advice"),
+    [("llama", True, None), ("llama", False, "Call use_packed"), ("stablelm", True, "Keep its")],
+)
+def test_a_model_that_stays_at_t_times_t_is_told(name, is_ours, advice):
+    model = tiny(name, num_key_value_heads=1)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        use_packed_attention(model) if is_ours else check_packing(model, PackedCollator())
+    said = [str(each.message) for each in caught if "T * T" in str(each.message)]
+    assert [advice in each for each in said] == [True] * bool(advice)
+    assert_close(in_a_pack(model), apart(model))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "lfm2"])
+def test_a_model_without_weights_is_checked_in_its_first_forward_pass(name):
+    options = GROUPED | {"layer_types": ["conv", "full_attention"]} if name == "lfm2" else {}
+    with torch.device("meta"):
+        use_packed_attention(model := tiny(name, **options))
+    model.to_empty(device="cpu").load_state_dict((loaded := tiny(name, **options)).state_dict())
+    for mine, theirs in zip(model.buffers(), loaded.buffers(), strict=True):
+        mine.copy_(theirs)
+    if name == "lfm2":
+        with pytest.raises(ValueError, match="see each other"):
+            in_a_pack(model)
+    else:
+        assert_close(in_a_pack(model), apart(loaded))
+
+
+def trained_after_a_check():
+    """Return whether each weight moved, for a sharded model and for one in a sharded module."""
+    moved = []
+    for root in (tiny("llama"), Holder(tiny("llama"))):
+        for layer in getattr(root, "lm", root).model.layers:
+            fully_shard(layer)
+        check_packing(fully_shard(root), PackedCollator())
+        optimizer = torch.optim.SGD(root.parameters(), lr=1.0)
+        before = [weight.full_tensor().clone() for weight in root.parameters()]
+        root(**PackedCollator()(rows())).loss.backward()
+        optimizer.step()
+        after = [weight.full_tensor() for weight in root.parameters()]
+        moved += [not a.equal(b) for a, b in zip(before, after, strict=True)]
+    check_packing(root := fully_shard(Holder(tiny("bloom"))), PackedCollator())
+    with pytest.raises(ValueError, match="see each other"):
+        root(**PackedCollator()(rows()))
+    return moved
+
+
+class Holder(torch.nn.Module):
+    def __init__(self, lm):
+        super().__init__()
+        self.lm = lm
+
+    def forward(self, **batch):
+        return self.lm(**batch)
+
+
+def test_the_check_leaves_a_sharded_model_sharded():
+    assert on_ranks(2, trained_after_a_check) == [[True] * 42] * 2
+
+
 def wrapped_gradients():
     """Return the gradients of one step of packs under each wrapper."""
     found = []
@@ -293,15 +382,7 @@ def test_the_trainer_refuses_other_packs_before_the_first_step(name, auto, causa
 
 
 def test_qwen2_vl_keeps_the_positions_of_its_images():
-    torch.manual_seed(0)
-    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [1, 1, 2]}
-    config = hf.Qwen2VLConfig(
-        text_config=SMALL | {"rope_parameters": rope, "num_key_value_heads": 1},
-        vision_config={"depth": 1, "embed_dim": 16, "hidden_size": 16, "num_heads": 2},
-        image_token_id=3,
-    )
-    model = hf.Qwen2VLForConditionalGeneration(config).eval()
-    samples, expected = [], []
+    model, samples, expected = tiny_qwen2_vl(), [], []
     for text, side in zip(TEXTS[1:], (4, 0, 6, 4), strict=True):
         ids = torch.tensor([[2, *[3] * (side * side // 4), *text]])
         inputs = {"input_ids": ids, "mm_token_type_ids": (ids == 3).long()}
@@ -320,28 +401,21 @@ def test_qwen2_vl_keeps_the_positions_of_its_images():
     assert_close(model(**pack).logits[0], torch.cat(expected))
 
 
-def test_the_tokens_of_an_image_still_see_ahead_in_gemma_3():
-    torch.manual_seed(0)
-    config = hf.Gemma3Config(
-        text_config=SMALL | GROUPED | MIXED,
-        vision_config=SMALL | {"image_size": 8, "patch_size": 4},
-        mm_tokens_per_image=4,
-        image_token_index=3,
-    )
-    model = hf.Gemma3ForConditionalGeneration(config).eval()
-    torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight)
+def test_only_the_tokens_of_an_image_see_ahead_in_gemma_3():
+    model = tiny_gemma_3()
+    texts = [[2, 3, 3, 3, 3, *TEXTS[3]], TEXTS[0][:7], [2, 9, 9, 3, 3, 3, 3, *TEXTS[2]]]
     samples = [
-        {
-            "input_ids": ids,
-            "token_type_ids": (ids == 3).long(),
-            "pixel_values": torch.randn(3, 8, 8),
-        }
-        for ids in (torch.tensor([2, 3, 3, 3, 3, *text]) for text in TEXTS[:3])
+        {"input_ids": ids, "token_type_ids": (ids == 3).long()}
+        | ({"pixel_values": torch.randn(1, 3, 8, 8)} if 3 in ids else {})
+        for ids in map(torch.tensor, texts)
     ]
-    expected = [model(**{k: v[None] for k, v in sample.items()}).logits[0] for sample in samples]
+    alone = [{k: v[None] if v.ndim == 1 else v for k, v in each.items()} for each in samples]
+    expected = with_gradients(model, torch.cat([model(**each).logits[0] for each in alone]))
+    collator = PackedCollator(rules={"pixel_values": Concat()})
+    with pytest.raises(ValueError, match=r"see each other\. Try use_packed_attention"):
+        check_packing(model, collator)
     use_packed_attention(model)
-    pack = default_collator(Packs(999), None, True)(samples)
-    assert_close(model(**pack).logits[0], torch.cat(expected))
+    assert_close(with_gradients(model, model(**collator(samples)).logits[0]), expected)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,114 @@
+"""Try `unpad` on every text architecture in transformers that can be built small.
+
+Each is right, refused or wrong: against the plain model, in outputs and gradients, on batches that
+the check has not seen. Name some architectures to try only those.
+"""
+
+import copy
+import sys
+import warnings
+from collections import defaultdict
+
+import torch
+import transformers as hf
+from transformers.models.auto import modeling_auto
+
+from omniloader.integrations.transformers import token_counts, unpad
+
+SIZES = {
+    "vocab_size vocab_size_per_layer_input": 128,
+    "hidden_size embedding_size word_embed_proj_dim intermediate_size intermediate_size_mlp": 32,
+    "moe_intermediate_size shared_expert_intermediate_size ffn_dim hidden_dim d_ff": 32,
+    "head_dim global_head_dim v_head_dim kv_lora_rank q_lora_rank hidden_size_per_layer_input": 16,
+    "qk_rope_head_dim qk_nope_head_dim rotary_dim sliding_window local_attention": 8,
+    "num_hidden_layers num_experts num_local_experts n_routed_experts moe_num_experts": 4,
+    "num_attention_heads num_key_value_heads num_experts_per_tok moe_k": 2,
+    "pad_token_id bos_token_id eos_token_id n_group topk_group first_k_dense_replace": 1,
+    "num_kv_shared_layers": 0,
+    "initializer_range": 0.2,
+}
+SMALL = {name: size for names, size in SIZES.items() for name in names.split()}
+HEADS = {
+    hf.AutoModelForMaskedLM: modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+    hf.AutoModelForCausalLM: modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+}
+
+
+def small_model(name, auto):
+    default = hf.AutoConfig.for_model(name).get_text_config()
+    options = {
+        default.attribute_map.get(key, key): size
+        for key, size in SMALL.items()
+        if hasattr(default, key) and not isinstance(getattr(type(default), key, None), property)
+    }
+    if len(kinds := sorted(set(getattr(default, "layer_types", None) or ()))) > 1:
+        options["layer_types"] = (kinds * 4)[:4]
+    config = type(default)(**options)
+    with torch.device("meta"):
+        if auto.from_config(copy.deepcopy(config)).num_parameters() > 2e7:
+            raise ValueError("too large")
+    torch.manual_seed(0)
+    return auto.from_config(config).eval()
+
+
+def batches():
+    """Yield rows with nested prefixes, padded on the right, the left, both sides and inside."""
+    tokens = torch.randint(5, 100, (5, 40), generator=torch.Generator().manual_seed(1))
+    tokens[1:3, :14], tokens[2, 14:22] = tokens[0, :14], tokens[1, 14:22]
+    places, lengths = torch.arange(40), torch.tensor([36, 30, 33, 3, 17])[:, None]
+    for starts in (0 * lengths, 40 - lengths, torch.tensor([2, 2, 2, 9, 0])[:, None], None):
+        if starts is None:
+            ids, mask = tokens, (places < lengths) & (places != 5)
+        else:
+            ids = tokens.gather(1, (places - starts) % 40)
+            mask = (places >= starts) & (places < starts + lengths)
+        labels = ids.where(mask & torch.nn.functional.pad(mask, (1, -1)), -100)
+        yield {"input_ids": ids.where(mask, 1), "attention_mask": mask.long(), "labels": labels}
+
+
+def results(model):
+    found = []
+    for batch in batches():
+        model.zero_grad()
+        output = model(**batch)
+        output.loss.backward()
+        gradients = [w.grad.flatten() for w in model.parameters() if w.grad is not None]
+        found += [output.logits[batch["attention_mask"] == 1], output.loss, torch.cat(gradients)]
+    return found
+
+
+def is_refused(model):
+    try:
+        unpad(model)
+    except ValueError as error:
+        return str(error).partition("The cause: ")[2][:100]
+    return None
+
+
+def verdict(name, auto):
+    try:
+        expected = results(model := small_model(name, auto))
+    except Exception:
+        return "not built", ""
+    coarse = copy.deepcopy(model).bfloat16()
+    if cause := is_refused(model):
+        return ("refused", cause) if is_refused(coarse) else ("wrong", f"in bfloat16: {cause}")
+    try:
+        actual = results(model)
+    except Exception as error:
+        return "wrong", repr(error)[:200]
+    errors = [(a - b).norm() / b.norm() for a, b in zip(actual, expected, strict=True)]
+    if not all(error < 1e-3 for error in errors):
+        return "wrong", [round(error.item(), 4) for error in errors]
+    return "right", f"{token_counts(model)} {is_refused(coarse) or ''}"
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    hf.logging.set_verbosity(hf.logging.CRITICAL)
+    found = defaultdict(list)
+    for name in sys.argv[1:] or sorted({name for names in HEADS.values() for name in names}):
+        kind, details = verdict(name, next(auto for auto in HEADS if name in HEADS[auto]))
+        found[kind].append(name)
+        print(name, kind, details, flush=True)
+    print({kind: len(names) for kind, names in found.items()})

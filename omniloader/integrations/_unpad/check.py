@@ -1,0 +1,216 @@
+"""Checking that a model gives the same results with `unpad` as without it."""
+
+import inspect
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from omniloader._tensors import IGNORE_INDEX
+from omniloader.attention._running import (
+    Run,
+    class_names,
+    is_coarse,
+    keeps_apart,
+    name_of,
+    random_tokens,
+    trial,
+)
+from omniloader.integrations._attention import NAME, switch
+from omniloader.integrations._unpad.calls import Unpadding
+
+# What a few tokens of text cannot show, by the setting that switches it on.
+_UNSEEN = {
+    "is_encoder_decoder": "it has an encoder and a decoder",
+    "attn_temperature_tuning": "its attention depends on a token's place in the row",
+    "layerdrop": "it skips layers at random",
+    "deepstack_visual_indexes": "it adds images between its layers",
+    "cross_attention_layers": "it has cross-attention",
+}
+# The first two rows share a prefix, so that the distinct tokens are as many as the batch is wide.
+_LENGTHS, _PREFIX, _WIDTH = (11, 9, 7, 2), 6, 23
+_LIMIT, _LIMIT_IF_COARSE = 1e-4, 0.1  # of a difference, as a share of the outputs' size
+_READS_PADDING = "its outputs or its loss read the padded places"
+
+
+@contextmanager
+def refusing(model: nn.Module) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise ValueError(
+            f"unpad cannot keep the results of {name_of(model)}. Leave it out, and batch the "
+            f"samples by length with Loader and a Budget. The cause: {error}"
+        ) from error
+
+
+def check_config(model: Any) -> None:
+    configs = [model.config, *(getattr(model.config, key) for key in model.config.sub_configs)]
+    for setting, reason in _UNSEEN.items():
+        if any(getattr(config, setting, None) for config in configs):
+            raise ValueError(reason)
+
+
+def now_or_later(owner: Unpadding, can_run: bool) -> None:
+    """Run the model's check, unless that must wait for the first forward pass."""
+    # A classifier takes no batch without a pad id, and a trainer may still give it one.
+    lacks_pad_id = getattr(owner.model.config.get_text_config(), "pad_token_id", 0) is None
+    is_classifier = name_of(owner.model).endswith("ForSequenceClassification")
+    if owner.check and can_run and not (lacks_pad_id and is_classifier):
+        owner.check(owner, False)
+
+
+def check_outputs(own_attention: str, owner: Unpadding, within_forward: bool) -> None:
+    """Raise an error if the model's results would change, and note which calls must run padded."""
+    model = owner.model
+    with refusing(model), _probing(owner), trial(model, within_forward) as run:
+        owner.is_on = False
+        switch(model, own_attention)
+        try:
+            right, left, _, unmasked = batches = _batches(model, run)
+            expected = [_outputs(run, each) for each in (right, left, unmasked)]
+        finally:
+            switch(model, NAME)
+        owner.is_on = True
+        # All passes come before any verdict, since the ranks of a sharded model wait for each.
+        reads = [_reads_padding(owner, partial(_outputs, run, each)) for each in batches]
+        leaks, saves = _leaks(owner, run, right), owner.counts["computed"] < owner.counts["padded"]
+        found = {"reads_first_place": reads[1], "reads_pad_id": reads[2]}
+        vars(owner).update(found)
+        actual = [_outputs(run, each) for each in (right, left, unmasked)]
+        found["has_flat_head"] = _head_takes_a_row(owner, run, right, expected[0])
+        if not saves:
+            raise ValueError("it does not pass its keyword arguments on to its layers")
+        if leaks:
+            raise ValueError("it mixes tokens outside attention, so its rows would see each other")
+        if reads[0] or reads[3]:
+            raise ValueError(_READS_PADDING)
+        if not all(_agree(model, *pair) for pair in zip(actual, expected, strict=True)):
+            raise ValueError("its outputs differ, perhaps because its layers count places")
+    vars(owner).update(found, check=None)
+
+
+def check_pipeline(module: Any, owner: Unpadding) -> None:
+    """Raise an error if a model of sentence-transformers reads what stands at padded places."""
+    texts: Any = ["A cat.", "The padding of a short text is left out, so none may read it.", "Why?"]
+    if hasattr(module, "encode_query"):
+        method = module.encode_query
+    elif "CrossEncoder" in class_names(module):
+        method, texts = module.predict, [(text, text) for text in texts]
+    else:
+        return
+
+    def outputs() -> list[Tensor]:
+        return [torch.as_tensor(x).to_dense() for x in method(texts, show_progress_bar=False)]
+
+    with refusing(module), _probing(owner), trial(module):
+        if _reads_padding(owner, outputs):
+            raise ValueError(_READS_PADDING)
+
+
+@contextmanager
+def _probing(owner: Unpadding) -> Iterator[None]:
+    """Keep what a probe sets, counts and says from lasting."""
+    before = dict(vars(owner))
+    owner.check, owner.share_prefixes, owner.counts, owner.said = None, None, Counter(), set()
+    # Asked for hidden states, transformers adds hooks for good, and the model no longer pickles.
+    flag = "_output_capturing_hooks_installed"
+    modules = {each: ({*each._forward_hooks}, flag in vars(each)) for each in owner.model.modules()}
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        vars(owner).update(before)
+        for module, (hooks, had_flag) in modules.items():
+            for key in module._forward_hooks.keys() - hooks:
+                del module._forward_hooks[key]
+            if not had_flag:
+                vars(module).pop(flag, None)
+
+
+def _batches(model: Any, run: Run) -> list[dict[str, Any]]:
+    """Return a batch padded on the right, on the left, with another id, and with labels on it."""
+    config, tokens = model.config.get_text_config(), random_tokens(model, len(_LENGTHS), _WIDTH)
+    tokens[1, :_PREFIX] = tokens[0, :_PREFIX]
+    mask = torch.arange(_WIDTH) < torch.tensor(_LENGTHS)[:, None]
+    pad_id = min(getattr(config, "pad_token_id", None) or 0, config.vocab_size - 1)
+    batch = {"input_ids": tokens.where(mask, pad_id), "attention_mask": mask.long()}
+    options: dict[str, Any] = {"output_hidden_states": True, "return_dict": True}
+    if hasattr(config, "output_router_logits"):
+        options["output_router_logits"] = True
+    if "start_positions" in inspect.signature(model.forward).parameters:
+        options["start_positions"] = options["end_positions"] = torch.ones(len(mask)).long()
+    everywhere = {}
+    logits = run(batch | options).get("logits")
+    if logits is not None and logits.shape[:-1] == mask.shape:
+        everywhere["labels"] = tokens % logits.shape[-1]
+        batch["labels"] = everywhere["labels"].where(mask, IGNORE_INDEX)
+        batch["labels"][0, 0] = IGNORE_INDEX
+    left = {name: each.roll(3, 1) for name, each in batch.items()}
+    if "labels" in left:
+        left["labels"][:, 3] = IGNORE_INDEX
+    return [
+        each | options for each in (batch, left, batch | {"input_ids": tokens}, batch | everywhere)
+    ]
+
+
+def _outputs(run: Run, batch: Mapping[str, Any]) -> list[Tensor]:
+    """Return the model's outputs. Of those that have an entry for each place, the real ones."""
+    output, real = run(batch), batch["attention_mask"].bool()
+    tensors = [x for each in output.values() for x in (each if type(each) is tuple else [each])]
+    tensors = [each.float().cpu() for each in tensors if torch.is_tensor(each)]
+    return [_at_real_places(each, real) for each in tensors]
+
+
+def _at_real_places(values: Tensor, real: Tensor) -> Tensor:
+    if values.shape[1:3] == real.shape:  # some models carry several streams of hidden states
+        values = values.movedim(0, 2)
+    if values.shape[:2] == real.shape:
+        return values[real]
+    return values[real.flatten()] if values.shape[:1] == (real.numel(),) else values
+
+
+def _reads_padding(owner: Unpadding, outputs: Callable[[], list[Tensor]]) -> bool:
+    """Say whether any bit of the outputs depends on what stands at the padded places."""
+    results = []
+    for filler in (-1, 0):
+        owner.filler = filler
+        results.append(outputs())
+    return not all(map(torch.equal, *results))
+
+
+def _leaks(owner: Unpadding, run: Run, batch: dict[str, Any]) -> bool:
+    """Say whether the tokens of the first and third row change the other rows' hidden states."""
+    changed, real = batch["input_ids"].clone(), batch["attention_mask"].bool()
+    changed[::2] = changed[::2].flip(0).roll(1, 1).where(real[::2], changed[::2])
+    owner.share_prefixes = False  # so that the row keeps its order
+    runs = [run(batch | {"input_ids": ids}) for ids in (batch["input_ids"], changed)]
+    owner.share_prefixes = None
+    before, after = (each.hidden_states[-1].float().cpu() for each in runs)
+    moved = (after - before).norm(dim=-1).reshape(-1, *real.shape).amax(0) * real
+    return not keeps_apart(owner.model, moved[1::2].max(), moved[::2].max())
+
+
+def _head_takes_a_row(owner: Unpadding, run: Run, batch: Any, expected: list[Tensor]) -> bool:
+    if owner.model.get_output_embeddings() is None:
+        return False
+    owner.has_flat_head = True
+    try:
+        return _agree(owner.model, _outputs(run, batch), expected)
+    except (RuntimeError, ValueError, IndexError, AttributeError):  # it needs the batch's shape
+        return False
+
+
+def _agree(model: Any, actual: list[Tensor], expected: list[Tensor]) -> bool:
+    limit = _LIMIT_IF_COARSE if is_coarse(model) else _LIMIT
+    # A score for each row may be near 0 by chance, so its rounding is measured against 1.
+    return [x.shape for x in actual] == [x.shape for x in expected] and all(
+        (a - b).norm() <= limit * (b.norm() + (b.numel() <= 4 * len(_LENGTHS)))
+        for a, b in zip(actual, expected, strict=True)
+    )

@@ -1,0 +1,189 @@
+"""The places where `unpad` steps into a model: two `forward` methods, and the stack of layers."""
+
+import inspect
+from contextlib import ExitStack
+from functools import cache, partial
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.utils import TransformersKwargs
+
+from omniloader._core.trees import lay_out
+from omniloader._tensors import IGNORE_INDEX
+from omniloader.attention import is_causal
+from omniloader.integrations._attention import LateMask, install
+from omniloader.integrations._unpad.calls import CACHES, Call, Unpadding
+from omniloader.integrations._unpad.rows import LEAST_SAVING, Row, row_for
+
+_CALL = "unpad_call"
+
+
+def add(model: Any, undo: ExitStack) -> Unpadding:
+    """Unpad `model` without a check, and tell `undo` how to reverse that."""
+    if "_unpad" in vars(model.base_model):
+        raise ValueError("its base model is unpadded already; call unpad on the whole model only")
+    install(model, undo)
+    owner = Unpadding(model, _path_of_layers(model))
+    # PEFT and sentence-transformers call forward itself, so no hook would run. TRL replaces it.
+    for module in {model, model.base_model}:
+        forward: Any = partial(function := _Forward(type(module).forward), module)
+        forward.__func__ = function  # Accelerate wraps this, as it would a method's
+        added = {
+            "forward": forward,
+            "_padded_forward": vars(module).get("forward"),
+            "_unpad": owner,
+        }
+        undo.callback(_restore, module, added, added["_padded_forward"])
+        vars(module).update(added)
+    undo.enter_context(model.register_forward_pre_hook(_before_model, with_kwargs=True))
+    for layer in set(model.get_submodule(owner.layers)):
+        undo.enter_context(layer.register_forward_pre_hook(_before_layer, with_kwargs=True))
+        undo.enter_context(layer.register_forward_hook(_after_layer, with_kwargs=True))
+    return owner
+
+
+def _restore(module: nn.Module, added: dict[str, Any], forward: Any) -> None:
+    for name in added:
+        del vars(module)[name]
+    if forward:
+        module.forward = forward
+
+
+def _path_of_layers(model: Any) -> str:
+    """Return the name of the largest list of modules in the text model."""
+    config = model.config.get_text_config()
+    models = [each for each in model.modules() if isinstance(each, PreTrainedModel)]
+    inside = {*next(each for each in models if each.config is config).modules()}
+    lists = {name: each for name, each in model.named_modules() if isinstance(each, nn.ModuleList)}
+    sizes = {name: len([*each.modules()]) for name, each in lists.items() if each in inside}
+    return max(sizes, key=sizes.__getitem__)
+
+
+class _Forward:
+    """A model's `forward`. It holds no model, since the copy of a method shares its function."""
+
+    def __init__(self, own: Any) -> None:
+        self.own = own
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.own)  # the Trainer and generate read it
+
+    def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        forward = module._padded_forward or partial(type(module).forward, module)
+        call, arguments = _begin(module, args, kwargs)
+        if not call.unpads:
+            return forward(*args, **kwargs | {_CALL: call})
+        as_tuple = not _setting(module, arguments, "return_dict")
+        arguments |= {_CALL: call, "return_dict": True}
+        is_base = module is module._unpad.model.base_model
+        output = (_base_forward if is_base else _outer_forward)(module, forward, call, arguments)
+        return output.to_tuple() if as_tuple else output
+
+
+@cache
+def _parameters(forward: Any) -> list[str]:
+    return list(inspect.signature(forward).parameters)[1:]
+
+
+def _setting(module: Any, arguments: dict[str, Any], name: str) -> Any:
+    default = getattr(module.config.get_text_config(), name, None)
+    return default if arguments.get(name) is None else arguments[name]
+
+
+@torch.compiler.disable
+def _begin(module: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Call, dict[str, Any]]:
+    """Return the call that `module` is part of, which the outermost makes, and its arguments."""
+    owner = module._unpad
+    arguments = dict(zip(_parameters(type(module).forward), args, strict=False)) | kwargs
+    if _CALL not in arguments and owner.check:
+        owner.check(owner, True)
+    return arguments.get(_CALL) or Call(owner, dict(arguments)), arguments
+
+
+def _before_model(model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if getattr(model, "_is_replica", False):
+        raise RuntimeError(
+            "unpad does not work under nn.DataParallel. Launch a process for each GPU with "
+            "torchrun, or choose one GPU with CUDA_VISIBLE_DEVICES"
+        )
+    return args, kwargs | {_CALL: _begin(model, args, kwargs)[0]}
+
+
+def _outer_forward(model: Any, forward: Any, call: Call, arguments: dict[str, Any]) -> Any:
+    """Run the head of a language model, and its loss, on one row of the real tokens."""
+    if (row := _row_for_head(model, call, arguments)) is None:
+        return forward(**arguments)
+    output = forward(**arguments)
+    return type(output)(**{**output, "logits": row.spread(output.logits)})
+
+
+@torch.compiler.disable
+def _row_for_head(model: Any, call: Call, arguments: dict[str, Any]) -> Row | None:
+    """Put the labels in one row, if transformers' own head and loss are to get all the tokens."""
+    own, real, kept = type(model).forward, call.real.numpy(), arguments.get("logits_to_keep")
+    known = {*_parameters(own), *TransformersKwargs.__annotations__, "shift_labels", "return_dict"}
+    is_stock = own.__module__.startswith("transformers.") and "_loss_function" not in vars(model)
+    if not (call.owner.has_flat_head and is_stock and arguments.keys() <= known | {_CALL}):
+        return None
+    if torch.is_tensor(kept) or kept or real.mean() > 1 - LEAST_SAVING:
+        return None
+    call.head = Row(lay_out(real), real, arguments["attention_mask"].device)
+    if (labels := arguments.get("labels")) is not None and is_causal(model):
+        arguments["labels"] = labels.index_fill(1, labels.new_zeros(1), IGNORE_INDEX)
+    for name in arguments.keys() & {"labels", "shift_labels"}:
+        arguments[name] = call.head.gather(arguments[name])
+    return call.head
+
+
+def _base_forward(model: Any, forward: Any, call: Call, arguments: dict[str, Any]) -> Any:
+    would_cache = _setting(model, arguments, "use_cache")
+    output = forward(**arguments | ({"use_cache": False} if would_cache else {}))
+    fields = dict(output)
+    if call.row:  # what was recorded inside the layers, such as hidden states, is in tuples
+        if output[0].shape[:2] == (1, call.row.size):
+            raise RuntimeError("unpad needs the model to run the last layer in its list")
+        fields |= {name: call.row.spread(x) for name, x in fields.items() if type(x) is tuple}
+    if call.head:
+        fields["last_hidden_state"] = call.head.gather(output.last_hidden_state)
+    if would_cache and getattr(model.config, "is_decoder", True):
+        fields |= dict.fromkeys(output.__dataclass_fields__.keys() & CACHES, _NoCache())
+    return type(output)(**fields)
+
+
+class _NoCache:
+    def __getattr__(self, _: Any) -> NoReturn:
+        raise AttributeError("unpad makes no cache unless the call passes use_cache=True")
+
+    __getitem__ = __getattr__
+
+
+@torch.compiler.disable
+def _before_layer(layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    call = kwargs.get(_CALL)
+    if call is None or not call.unpads:
+        return None
+    hidden, *others = values = [*args, *kwargs.values()]
+    mask = next((each for each in values if isinstance(each, LateMask)), None)
+    if mask is None:
+        raise ValueError("one of its layers is not attention under a mask that transformers made")
+    if (row := call.row or row_for(call, mask, hidden, others)) is None:
+        call.unpads = False
+        return None
+    call.row, attention = row, row.attention(mask)
+    # Later layers get the row from the one before, and it may be as long as the batch is wide.
+    is_padded = row.shape in (hidden.shape[:2], hidden.shape[1:3])
+    values = [row.gather(hidden) if is_padded else hidden]
+    values += [attention if each is mask else row.gather(each) for each in others]
+    return tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :], strict=True))
+
+
+@torch.compiler.disable
+def _after_layer(layer: nn.Module, _: Any, kwargs: dict[str, Any], output: Any) -> Any:
+    call = kwargs.get(_CALL)
+    # A wrapper, such as FSDP's or a checkpoint's, may have taken the layer's place in the list.
+    if call and call.row and layer in call.owner.last_layer().modules():
+        return call.row.spread(output)
+    return None
