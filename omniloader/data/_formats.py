@@ -6,7 +6,7 @@ import re
 import tarfile
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import accumulate, chain, groupby, islice, starmap
+from itertools import chain, groupby, islice, starmap
 from operator import itemgetter
 from typing import Any, TypeAlias
 
@@ -142,12 +142,13 @@ def _rows(batch: Any) -> list[dict[str, Any]]:
 def _values(column: Any) -> list[Any]:
     """Return an Arrow array's items. Lists of numbers become NumPy views, which cost no copy."""
     types = needs("pyarrow", "Arrow").types
-    if hasattr(column, "value_lengths") and not types.is_map(column.type):
-        flat = column.flatten()
-        if (types.is_integer(flat.type) or types.is_floating(flat.type)) and not flat.null_count:
-            numbers, lengths = flat.to_numpy(), column.value_lengths().to_pylist()
-            rows = zip(lengths, accumulate(n or 0 for n in lengths), strict=True)
-            return [None if n is None else numbers[end - n : end] for n, end in rows]
+    kind = column.type
+    is_list = types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
+    has_numbers = is_list and (
+        types.is_integer(kind.value_type) or types.is_floating(kind.value_type)
+    )
+    if has_numbers and not column.values.null_count:
+        return column.to_numpy(zero_copy_only=False).tolist()
     return column.to_pylist()
 
 

@@ -5,6 +5,7 @@ import tokenizers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from omniloader import Budget, Loader, Shards
+from tests.helpers import python
 
 ROWS = [{"text": "a " * 300, "id": 0}, {"text": "b end", "id": 1}, {"text": "", "id": 2}]
 
@@ -118,3 +119,18 @@ def test_many_texts_are_tokenized_at_once_and_none_that_is_passed_over():
 def test_mistakes_are_named(rows, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         tokenized(rows, **options)
+
+
+def test_forked_readers_do_not_wait_for_the_tokenizers_threads(monkeypatch):
+    monkeypatch.setenv("TOKENIZERS_PARALLELISM", "true")
+    program = """
+import signal
+from omniloader import Budget, Loader, Shards
+from tests.streaming.test_tokenizing import words
+signal.alarm(100)
+source = Shards([["a b"] * 99] * 2, iter, tokenize=words(), eos=0)
+list(source)  # which starts those threads here
+loader = Loader(source, Budget(99), pad_id=0, num_readers=2, multiprocessing_context="fork")
+print(sum(len(batch["input_ids"]) for batch in loader))
+"""
+    assert python("-c", program).stdout.split() == ["198"]
