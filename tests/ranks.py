@@ -50,7 +50,7 @@ def _rank(folder, size, rank, call):
         multiprocessing.set_start_method("fork", force=True)
         torch.set_num_threads(1)
         warnings.filterwarnings("ignore", "This DataLoader will create")
-        limit = timedelta(seconds=120)
+        limit = timedelta(seconds=90)
         dist.init_process_group("gloo", f"file://{folder}/store", limit, size, rank)
         (folder / f"{rank}.result").write_bytes(pickle.dumps(function(*args)))
         dist.barrier()

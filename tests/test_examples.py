@@ -1,6 +1,7 @@
 import random
 import re
 
+import pytest
 import torch
 
 from tests.helpers import ROOT, python, run_script
@@ -8,6 +9,7 @@ from tests.helpers import ROOT, python, run_script
 EXAMPLES = ROOT / "examples"
 
 
+@pytest.mark.processes
 def test_the_classifier_learns_from_a_file_under_torchrun(tmp_path):
     words, pick = {"pets": ["cat", "dog"], "food": ["pie", "jam"]}, random.Random(0)
     lines = [
@@ -27,6 +29,7 @@ def test_the_classifier_runs_on_its_default_text():
     assert "10 labels" in run_script(EXAMPLES / "train_classifier.py", "--epochs", 1)
 
 
+@pytest.mark.processes
 def test_ddp_reaches_the_same_weights_across_a_kill_and_a_change_of_ranks_and_budget(tmp_path):
     def train(name, ranks, *args):
         done = python(EXAMPLES / "ddp_resume.py", tmp_path / name, *args, ranks=ranks, check=False)
@@ -41,6 +44,7 @@ def test_ddp_reaches_the_same_weights_across_a_kill_and_a_change_of_ranks_and_bu
     torch.testing.assert_close(resumed["model"], expected["model"], rtol=0, atol=1e-5)
 
 
+@pytest.mark.processes
 def test_two_modules_exchange_by_position():
     assert python(EXAMPLES / "two_modules.py", ranks=5).stdout.count("all 56 embeddings") == 3
 

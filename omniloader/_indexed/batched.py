@@ -22,7 +22,7 @@ class BatchFeed(IndexedFeed):
 
     def __init__(self, samples: Items, world: World, timeout: float, replan: bool = True) -> None:
         super().__init__(samples, world, timeout)
-        self._replan = replan
+        self._replan, self.has_fixed_length = replan, samples.planner.has_known_count
 
     @override
     def length(self, place: IndexedPlace) -> int:

@@ -32,7 +32,7 @@ class IndexedFeed(ABC):
     hold those items, and its states the `earlier` states that say what is left.
     """
 
-    endless = False
+    endless = has_fixed_length = False
 
     def __init__(self, samples: Items, world: World, timeout: float) -> None:
         self._samples, self.world, self._timeout = samples, world, timeout
@@ -120,8 +120,8 @@ class IndexedFeed(ABC):
         return place._replace(counts=counts.copy, items=items, is_apart=self.uneven)
 
     def spares(self) -> Iterator[Job]:
-        planner = self.items.planner
-        keys = planner.rules.together and planner.rules.together.at(np.arange(len(planner.lengths)))
+        planner, together = self.items.planner, self.items.planner.rules.together
+        keys = together.at(np.arange(len(planner.lengths))) if together else None
         for index in range(len(planner.lengths)):
             group = np.array([index]) if keys is None else np.flatnonzero(keys == keys[index])
             if not planner.skipped(group).any():

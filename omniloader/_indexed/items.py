@@ -16,7 +16,7 @@ from omniloader._core.rules import Rules
 from omniloader._core.seeding import epoch_seed, permutation
 from omniloader._indexed.order import IndexSource
 from omniloader._indexed.plans import Plans
-from omniloader._pieces import cut_piece
+from omniloader._pieces import read_piece
 from omniloader._run.feed import Job
 from omniloader._samples import read_samples
 from omniloader._state.indexed import State
@@ -41,14 +41,12 @@ class DatasetReader:
         # Another loader may share the dataset, and have set its own epoch in the meantime.
         if epoch is not None and not self._epoch == getattr(self.dataset, "epoch", epoch) == epoch:
             self.set_epoch(epoch)
-        are_pieces = isinstance(samples[0], tuple)
-        indices = [piece[0] for piece in samples] if are_pieces else samples
-        found = read_samples(self.dataset, indices)
-        if self._withheld:
-            found = (
-                None if i in self._withheld else s for i, s in zip(indices, found, strict=True)
-            )
-        return list(map(_piece, found, samples) if are_pieces else found)
+        if isinstance(samples[0], tuple):
+            return [
+                None if p[0] in self._withheld else read_piece(self.dataset, *p) for p in samples
+            ]
+        found = zip(samples, read_samples(self.dataset, samples), strict=True)
+        return [None if index in self._withheld else sample for index, sample in found]
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch = epoch
@@ -205,13 +203,3 @@ class _PieceSource(IndexSource):
         drawn = self._whole.draw(seed, epoch, torch_seed, whole)[:]
         items = as_indices("sampler", drawn, len(firsts) - 1)
         return ranges(firsts[items], firsts[items + 1] - firsts[items])
-
-
-def _piece(sample: Any, piece: tuple[Any, ...]) -> Any:
-    index, whole, start, stop = piece
-    if sample is None or (start, stop) == (0, whole):
-        return sample
-    try:
-        return cut_piece(sample, int(whole), int(start), int(stop))
-    except ValueError as error:
-        raise ValueError(f"at index {index}, {error}; measure the lengths again") from None

@@ -18,6 +18,7 @@ class Loop:
         place: The place that a state saves.
         events: How often each event has happened up to there, in earlier loops too.
         items: What it is served from, while it runs.
+        early: The position of an item that it was given out of turn, as its first.
         lead: How many of its items a DataLoader may have drawn for workers, ahead of the loop.
     """
 
@@ -26,6 +27,7 @@ class Loop:
         self.items: Generator[Any, None, None] | None = None
         self.is_confirmed = self.has_failed = self.has_run_out = False
         self.missed_a_save = False  # a state was saved of another iterator while this one was open
+        self.early: int | None = None
         self.lead = self.outlived = 0
         # Each place with the number of items before it, in one value: a signal handler may save.
         self._recent = deque([(0, start)], _MAX_REWIND + 1)
@@ -161,6 +163,8 @@ class Cursor:
     def open(self, start: Place) -> Loop:
         """Return a new loop. It holds the place while it runs, but moves nothing until kept."""
         self.running.append(loop := Loop(start, self._counted))
+        if self.latest and self.latest.place is start:  # it goes on where that one stopped
+            loop.early = self.latest.early
         return loop
 
     def keep(self, loop: Loop) -> None:

@@ -105,6 +105,10 @@ class Feed(Protocol):
         """How much a whole step adds to a place's `position`."""
 
     @property
+    def has_fixed_length(self) -> bool:
+        """Whether epochs of equally many samples are known to have the same `length`."""
+
+    @property
     def endless(self) -> bool:
         """Whether each loop goes on from the last, and does not begin a new epoch."""
 

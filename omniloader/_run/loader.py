@@ -29,6 +29,16 @@ class _Looks(NamedTuple):
     at_steps: bool = False
     place: Place | None = None
 
+    def next_item(self, serve: Serve) -> Item | None:
+        """After many looks, return the item after the last, or some would see one for ever."""
+        if self.number < _SAME_LOOKS or not self.place or self.place.finished:
+            return None
+        with closing(serve(self.place)) as later:
+            return next((item for item in later if item.value is not None), None)
+
+
+_NO_LOOKS = _Looks()
+
 
 class BaseLoader(ABC):
     """Settings, a server and a cursor."""
@@ -43,7 +53,7 @@ class BaseLoader(ABC):
     def _set_up(self, settings: Settings) -> None:
         self._settings, (self._feed_of, self._collate_fn) = settings, self._build(settings)
         self._made: tuple[Server, Cursor] | None = None
-        self._looks = _Looks()
+        self._looks = _NO_LOOKS
         is_half_given = (settings.num_replicas is None) != (settings.rank is None)
         if not is_half_given or settings.group is not None or group_size():
             self._parts()  # so that bad arguments are refused now
@@ -61,7 +71,7 @@ class BaseLoader(ABC):
     def __copy__(self) -> Self:
         """Return a loader with the same data and settings, which begins at this one's start."""
         other = object.__new__(type(self))
-        vars(other).update(vars(self), _looks=_Looks())
+        vars(other).update(vars(self), _looks=_NO_LOOKS)
         if self._made:
             server, cursor = self._made
             other._made = server, copy.copy(cursor)
@@ -110,7 +120,7 @@ class BaseLoader(ABC):
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next loop. A `Mix` stays in its one epoch."""
         cursor_of(self).set_epoch(epoch)
-        self._looks = _Looks()
+        self._looks = _NO_LOOKS
 
     @property
     def counts(self) -> dict[Any, dict[str, float]]:
@@ -135,7 +145,7 @@ class BaseLoader(ABC):
     def skip(self, steps: int) -> None:
         """Pass over the epoch's next `steps` steps without loading them. Call it on every rank."""
         steps, (server, cursor) = whole_number("steps", steps, 0), self._parts()
-        self._looks = _Looks()
+        self._looks = _NO_LOOKS
         if cursor.running:
             cursor.keep(loop := cursor.running[-1])
             loop.stop()
@@ -163,7 +173,7 @@ class BaseLoader(ABC):
             data_changed: Accept that a stream's sources or shards were added, removed or edited.
         """
         cursor_of(self).load(state, data_changed)
-        self._looks = _Looks()
+        self._looks = _NO_LOOKS
 
     def _batches(self) -> Iterator[tuple[Loop, Item]]:
         if self._settings.has_step_size:
@@ -177,47 +187,26 @@ class BaseLoader(ABC):
         """Run one loop. It is only a look until it is asked for a second item."""
         guards.check_lightning(self)
         cursor = cursor_of(self)
-        loop = cursor.open(cursor.upcoming())
+        loop, looks = cursor.open(cursor.upcoming()), self._looks
         try:
             if at_steps:  # their first collective comes before the first item
                 cursor.confirm(loop)
-            looks = self._looks if self._looks.at_steps == at_steps else _Looks()
-            if looks.number >= _SAME_LOOKS and looks.place and not looks.place.finished:
-                loop.items = self._after_looks(serve, loop.start, looks)
-            while item := _next_item(cursor, loop, serve):
+            early = looks.next_item(serve) if looks.at_steps == at_steps else None
+            if item := early or _next_item(cursor, loop, serve):
+                self._looks = _Looks(looks.number + 1, at_steps, item.place)
+            if early:  # it moves no place, and is passed over when its turn comes
+                loop.early, item = early.place.position, early._replace(place=loop.start)
+            while item:
                 loop.receive(item.place)
                 if not at_steps:  # a step is behind the loop only with its last micro-batch
                     loop.place = item.place
-                if loop is not cursor.latest:
-                    shown = self._looks.place if item.place is loop.start else item.place
-                    self._looks = _Looks(looks.number + 1, at_steps, shown)
                 yield loop, item
                 cursor.keep(loop)
                 loop.reach(item.place)
-                self._looks = _NO_LOOKS
+                self._looks, item = _NO_LOOKS, _next_item(cursor, loop, serve)
             cursor.keep(loop)
         finally:
             cursor.close(loop)
-
-    def _after_looks(
-        self, serve: Serve, start: Place, looks: _Looks
-    ) -> Generator[Item, None, None]:
-        """Serve first the item after the one that was last looked at, and then all the others.
-
-        So `next(iter(loader))` does not give one batch for ever, and a loop still loses none.
-        """
-        with closing(serve(looks.place or start)) as later:
-            first = next((item for item in later if item.value is not None), None)
-        if first:
-            self._looks = looks._replace(place=first.place)
-            yield first._replace(place=start, events=[])
-        with closing(serve(start)) as items:
-            for item in items:
-                is_first = first and item.place.position == first.place.position
-                yield item._replace(value=None) if is_first else item
-
-
-_NO_LOOKS = _Looks()
 
 
 def server_of(loader: BaseLoader) -> Server:
@@ -241,13 +230,12 @@ def _next_item(cursor: Cursor, loop: Loop, serve: Serve) -> Item | None:
         for item in loop.items:
             if item.events:
                 loop.events.update(item.events)
-            if item.value is not None:
+            if item.value is not None and item.place.position != loop.early:
                 return item
             loop.move_to(item.place)
     except BaseException:
         cursor.fail(loop)
         raise
-    loop.has_run_out = True
     return None
 
 

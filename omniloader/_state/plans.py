@@ -102,6 +102,8 @@ def resumed(
     ours = settings_of(here)
     theirs = ours | state.plan["legs"][-1]["settings"]  # format 1 did not record everything
     changed = [name for name in ours if theirs[name] != ours[name]]
+    if changed == ["pool_size"] and state.plan.get("run") and state.plan["legs"][-1]["planner"] < 4:
+        changed = []  # a Loader pooled 100 batches even in a window that covered its data
     recuts = any(name not in _GRID for name in changed)
     differences = "; ".join(f"{n} was {theirs[n]!r} and is now {ours[n]!r}" for n in changed)
     regroups = not fixed_grid and (theirs["grid_size"] != here.grid.size or here.grid.size == 1)

@@ -4,7 +4,7 @@ from omniloader._core.balancing import balance
 from omniloader._core.policies import Buckets, Budget, Packs, Policy
 from omniloader._core.seeding import epoch_seed
 from omniloader.sampling.bucketing import LengthBucketBatchSampler
-from omniloader.sampling.budgets import TokenBudgetBatchSampler
+from omniloader.sampling.budgets import PackingBatchSampler, TokenBudgetBatchSampler
 from omniloader.sampling.canonical import (
     CanonicalGroupBatchSampler,
     build_canonical_group_batch_sampler,
@@ -22,7 +22,6 @@ from omniloader.sampling.mixing import (
     RoundRobinStrategy,
     TemperatureStrategy,
 )
-from omniloader.sampling.packing import PackingBatchSampler
 from omniloader.sampling.planned import PlannedBatchSampler
 from omniloader.sampling.subsampling import ExhaustionPolicy, SubsampleConfig
 

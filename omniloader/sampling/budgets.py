@@ -1,28 +1,23 @@
-"""Batches of a fixed padded size: many short samples, or a few long ones."""
+"""Batches under a limit, padded or packed: many short samples, or a few long ones."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import ClassVar, Literal
 
 from numpy.typing import ArrayLike
 
 from omniloader._core.costs import Cost
-from omniloader._core.policies import Budget
+from omniloader._core.policies import Budget, Packs
 from omniloader._core.regimes import NativeLength, Regime
 from omniloader._indexed.order import SizedSampler
 from omniloader.sampling.planned import ApartKeys, PlannedBatchSampler
 
-__all__ = ["TokenBudgetBatchSampler"]
+__all__ = ["PackingBatchSampler", "TokenBudgetBatchSampler"]
 
 
-class TokenBudgetBatchSampler(PlannedBatchSampler):
-    """Make the fewest batches that hold at most `max_tokens` each, including their padding.
+class _LimitedBatchSampler(PlannedBatchSampler):
+    """The arguments that budgets and packs share."""
 
-    The arguments are those of `PlannedBatchSampler` and `Budget`.
-
-    Examples:
-        >>> list(TokenBudgetBatchSampler(range(6), [2, 6, 2, 3, 5, 2], 12, shuffle=False))
-        [[0, 2, 5, 3], [4, 1]]
-    """
+    _policy: ClassVar[type[Budget | Packs]]
 
     def __init__(
         self,
@@ -44,7 +39,7 @@ class TokenBudgetBatchSampler(PlannedBatchSampler):
         shuffle: bool = True,
         seed: int = 0,
     ) -> None:
-        policy = Budget(
+        policy = self._policy(
             max_tokens,
             max_batch_size=max_batch_size,
             regime=regime,
@@ -65,3 +60,29 @@ class TokenBudgetBatchSampler(PlannedBatchSampler):
             shuffle=shuffle,
             seed=seed,
         )
+
+
+class TokenBudgetBatchSampler(_LimitedBatchSampler):
+    """Make the fewest batches that hold at most `max_tokens` each, including their padding.
+
+    The arguments are those of `PlannedBatchSampler` and `Budget`.
+
+    Examples:
+        >>> list(TokenBudgetBatchSampler(range(6), [2, 6, 2, 3, 5, 2], 12, shuffle=False))
+        [[0, 2, 5, 3], [4, 1]]
+    """
+
+    _policy = Budget
+
+
+class PackingBatchSampler(_LimitedBatchSampler):
+    """Group samples into packs of at most `max_tokens`, which `PackedCollator` joins into rows.
+
+    The arguments are those of `PlannedBatchSampler` and `Packs`.
+
+    Examples:
+        >>> sorted(PackingBatchSampler(range(5), [7, 5, 3, 3, 2], 10))
+        [[0, 2], [1, 3, 4]]
+    """
+
+    _policy = Packs

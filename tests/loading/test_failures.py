@@ -48,5 +48,6 @@ def each_failure():
             assert sorted(set(flat(served + rest))) == list(range(60))
 
 
+@pytest.mark.processes
 def test_a_worker_that_raises_or_dies_and_ctrl_c():
     on_ranks(1, each_failure, seconds=90)

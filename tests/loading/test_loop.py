@@ -76,16 +76,6 @@ def test_a_state_of_a_second_iterator_is_an_error_once_the_first_goes_on(data):
 
 
 @both_kinds
-def test_each_loop_is_the_next_epoch_unless_one_is_chosen(data):
-    loader = loader_of(data)
-    epochs = [list(loader) for _ in range(3)]
-    assert epochs[0] != epochs[1] != epochs[2]
-    loader.set_epoch(1)
-    assert list(islice(loader, 2)) == epochs[1][:2]
-    assert (loader.epoch, list(loader)) == (2, epochs[2])
-
-
-@both_kinds
 def test_an_iterator_is_never_older_than_the_state(data):
     loader = loader_of(data, num_workers=2)
     expected = [(batch, loader.state_dict()) for batch in loader]

@@ -1,5 +1,6 @@
 """What only several ranks can get wrong."""
 
+from contextlib import suppress
 from itertools import islice
 
 import pytest
@@ -9,6 +10,7 @@ import torch.distributed.checkpoint as dcp
 from torch.nn.parallel import DistributedDataParallel
 
 from omniloader import Budget, Loader, NativeLength
+from omniloader._run.ranks import gather_from_ranks
 from tests.helpers import flat
 from tests.loading.common import ids, rows
 from tests.ranks import on_ranks
@@ -96,8 +98,39 @@ def one_rank_loops_alone():
             list(loader)
 
 
+def one_rank_fails_and_looks():
+    """Rank 1 loops again after an error, while rank 0 waits for it in a collective."""
+    faults, served = [True] * dist.get_rank(), []
+
+    def collate(samples):
+        if len(served) == 3 and faults:
+            raise OSError(faults.pop())
+        return ids(samples)
+
+    loader = Loader(rows(60), Budget(48), collate_fn=collate, timeout=5)
+    for _ in range(5 * dist.get_rank()):
+        next(iter(loader))
+    while not loader.epoch:
+        with suppress(OSError):
+            for batch in loader:
+                dist.barrier()
+                served.append(batch)
+    assert sorted(flat(flat(gather_from_ranks(served, 2)))) == list(range(60))
+
+
+def a_last_step_with_too_few_samples():
+    saving, loader = (Loader(rows(9), batch_size=4, collate_fn=ids, num_replicas=n) for n in (1, 2))
+    before = flat(islice(saving, 2))
+    loader.load_state_dict(saving.state_dict())
+    (step,) = loader.steps("samples")
+    assert [weight for _, weight in step] == [0 if dist.get_rank() else 2]
+    assert sorted(before + flat(gather_from_ranks(step.indices, 2))) == list(range(9))
+
+
 def everything(folder):
     disagreements()
+    one_rank_fails_and_looks()
+    a_last_step_with_too_few_samples()
     a_sharded_checkpoint(folder)
     results = (
         one_rank_looks_and_then_all_loop(),
@@ -108,6 +141,7 @@ def everything(folder):
     return results
 
 
+@pytest.mark.processes
 def test_two_ranks(tmp_path):
     served, unreadable, uneven = zip(*on_ranks(2, everything, tmp_path), strict=True)
     assert sorted(flat(flat(served))) == sorted(flat(flat(uneven))) == list(range(60))

@@ -132,6 +132,7 @@ def train_all(wrap):
         pytest.param(2, with_fsdp, marks=needs_fsdp2),
     ],
 )
+@pytest.mark.processes
 def test_the_weights_are_those_of_random_batching(size, wrap):
     expected, results = (
         {mean: plain_weights(mean) for mean in MEANS},
@@ -147,6 +148,7 @@ def resumed(policy, saved, stop, options):
     return train("next_tokens", policy, saved=saved, stop=stop, **options)
 
 
+@pytest.mark.processes
 def test_they_are_the_same_across_changes_of_ranks_and_policy():
     saved = None
     for size, policy, stop, options in [
@@ -165,6 +167,7 @@ def steps_of_a_grid():
     return [[list(step) for step in loader.steps("samples")] for loader in loaders]
 
 
+@pytest.mark.processes
 def test_without_a_step_size_a_step_is_the_grids_batches():
     for kind, alone in enumerate(steps_of_a_grid()):
         assert sorted(flat(batch for batch, weight in flat(alone) if weight)) == list(range(99))

@@ -219,6 +219,7 @@ def test_several_tasks_are_not_taken_for_one_rank(monkeypatch, variables, is_one
             assert list(build())
 
 
+@pytest.mark.processes
 def test_two_real_ranks():
     on_ranks(2, on_a_real_rank, DistributedBatchSampler(bucketed()))
 

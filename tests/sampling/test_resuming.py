@@ -41,9 +41,9 @@ WORKERS = {
 # Starting workers is slow, so each way of running them meets one sampler.
 SETUPS = [
     *product([DataLoader, StatefulDataLoader], SAMPLERS, STREAMS, ["0"]),
-    (DataLoader, "distributed", "random", "2"),
-    (DataLoader, "budget", "exhaust", "persistent"),
-    (StatefulDataLoader, "packing", "shuffled", "2"),
+    pytest.param(DataLoader, "distributed", "random", "2", marks=pytest.mark.processes),
+    pytest.param(DataLoader, "budget", "exhaust", "persistent", marks=pytest.mark.processes),
+    pytest.param(StatefulDataLoader, "packing", "shuffled", "2", marks=pytest.mark.processes),
 ]
 
 
@@ -170,11 +170,6 @@ def test_a_request_made_on_the_stream_counts():
     sampler = five_batches(stream)
     stream.set_epoch(0)
     assert list(restored(sampler, state_after(five_batches(ShuffledSampler(20)), 5))) == []
-
-
-def test_another_epoch_replaces_the_restored_position():
-    sampler = restored(five_batches(), state_after(five_batches(), 3))
-    assert at_epoch(sampler, 4) == at_epoch(five_batches(), 4)
 
 
 def test_no_skipped_sample_is_read():

@@ -48,7 +48,7 @@ def test_empty_and_tiny_input():
     assert (padded.shape, padded.dtype, lengths.tolist()) == ((1, 0), torch.int64, [0])
 
 
-@pytest.mark.parametrize("context", ["fork", "spawn"])
+@pytest.mark.parametrize("context", ["fork", pytest.param("spawn", marks=pytest.mark.processes)])
 def test_workers_change_nothing(context):
     plain, loader = (
         numbered(),
