@@ -38,7 +38,7 @@ def pack_lengths(lengths: Array, capacity: float) -> tuple[Array, Array]:
     patterns = pack_histogram(values[::-1].tolist(), counts[::-1].tolist(), capacity)
     seats = chain.from_iterable(pattern * repeats for pattern, repeats in patterns)
     ranks = len(values) - 1 - np.fromiter(seats, np.int32, len(lengths))
-    # Samples of one length take that length's seats in stream order.
+    # Samples of one length take that length's seats in the pool's order.
     order = np.empty(len(lengths), np.int64)
     order[runs_of(ranks)[0]] = by_length
     sizes = np.repeat([len(pattern) for pattern, _ in patterns], [n for _, n in patterns])

@@ -49,7 +49,7 @@ class Policy(ABC):
         """Cut one pool of samples into batches.
 
         Args:
-            lengths: The pool's lengths in stream order, as int64 or float64. It is never empty.
+            lengths: The pool's lengths in the epoch's order, as int64 or float64. It is never empty.
 
         Returns:
             `order`, a permutation of the positions in `lengths`, and `offsets`, rising from 0 to
@@ -77,7 +77,7 @@ class Buckets(_BuiltIn):
         remainder: What to do when `batch_size` does not divide the epoch. `"single"` makes one
             short batch where that saves most padding. `"spread"` lets any batch of the last pool
             be short, which pads less still.
-        drop_last: Leave out the stream's last `n % batch_size` samples instead.
+        drop_last: Leave out the epoch's last `n % batch_size` samples instead.
         cost: Maps an array of lengths to their costs, for balancing ranks.
 
     Examples:
@@ -133,7 +133,7 @@ class Budget(_Limited):
         max_batch_size: The most samples in a batch.
         regime: How the collator will pad, so that its padding counts. Give one, or one per field.
         oversize: What happens to a sample over the limit. It is an `"error"`, is left out with one
-            warning (`"skip"`), or is a batch of its own (`"alone"`). A `StreamLoader` can also
+            warning (`"skip"`), or is a batch of its own (`"alone"`). A loader can also
             `"split"` or `"truncate"` it, and counts what it skips instead of warning.
         cost: Maps an array of lengths, `(n,)` or `(n, fields)`, to `n` costs. It must never fall
             as a length grows.

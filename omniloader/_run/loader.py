@@ -157,7 +157,8 @@ class BaseLoader(ABC):
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
         """Return the whole job's place after the last batch that the loop received.
 
-        It is the same on every rank, and waits for none, so rank 0 may save it alone.
+        It is the same on every rank, and waits for none, so rank 0 may save it alone. It counts
+        the batch in hand, so call it once that is trained on, and not from a signal handler.
 
         Args:
             consumed: How many batches or steps of the latest loop were trained on. Give it only if

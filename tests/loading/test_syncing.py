@@ -45,6 +45,12 @@ def weights_after_a_step(model):
         return model(torch.eye(2)).flatten()
 
 
+def counted_reduce_scatter(reductions, gradient, shard):
+    reductions.append(None)
+    dist.all_reduce(gradient)
+    shard.copy_(gradient.chunk(2)[dist.get_rank()] / 2)
+
+
 def collectives_without_a_cpu_backend():
     group = dist.new_group(backend="cuda:gloo")  # like NCCL, it refuses tensors on the CPU
     assert sum_over_ranks([dist.get_rank(), 2], World(2, dist.get_rank(), group)) == [1, 4]
@@ -62,7 +68,9 @@ def everything():
         torch.Tensor.pin_memory = torch.cpu.Stream.synchronize = lambda self: self
         offload = {"cpu_offload": fsdp.CPUOffload(True), "device_id": torch.device("cpu")}
         model = fsdp.FullyShardedDataParallel(new_model(), **offload)
+        model.register_comm_hook(reductions := [], counted_reduce_scatter)
         torch.testing.assert_close(weights_after_a_step(model), expected)
+        assert len(reductions) == 1  # from a GPU, each would overwrite the offloaded gradient
 
 
 @pytest.mark.processes
