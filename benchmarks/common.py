@@ -8,6 +8,7 @@ import tracemalloc
 from pathlib import Path
 
 import numpy as np
+import torch
 
 
 def lognormal(size, seed=0):
@@ -54,6 +55,15 @@ def peak_bytes(function):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     return peak
+
+
+def peak_megabytes(function):
+    """Return the most memory that torch allocates at once during `function`."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        function()
+    events = profile.profiler.kineto_results.events()
+    changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
+    return np.cumsum([size for _, size in changes]).max() / 1e6
 
 
 def drain(batches):

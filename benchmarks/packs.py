@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers as hf
-from common import best_times, header, length_sets, row
+from common import best_times, header, length_sets, peak_megabytes, row
 
 from omniloader import Budget, Packs
 from omniloader.collate.default import default_collator
-from omniloader.integrations._attention import use_packed_attention
+from omniloader.integrations.transformers import use_packed_attention
 
 SIZES = {
     "vocab_size": 1000,
@@ -82,25 +82,14 @@ def speed(files, tokens, rounds):
             row(name, data, *(f"{each:.2f}" for each in times), ratios)
 
 
-def peak_megabytes(model, batches):
-    """Return the most memory that torch holds at once for a forward and a backward pass."""
-    with torch.profiler.profile(profile_memory=True) as profile:
-        train(model, batches)
-    events = [
-        each for each in profile.profiler.kineto_results.events() if each.name() == "[memory]"
-    ]
-    events.sort(key=lambda each: each.start_ns())
-    return np.cumsum([each.nbytes() for each in events]).max() / 1e6
-
-
 def memory(files):
     rows = []
     _, lengths = next(length_sets(files))
     for name, causal, _, packed in models():
-        small, large = (
-            peak_megabytes(packed, batches_of(samples_of(lengths, n, causal), Packs(n), causal))
-            for n in (4096, 32768)
-        )
+        packs = [
+            batches_of(samples_of(lengths, n, causal), Packs(n), causal) for n in (4096, 32768)
+        ]
+        small, large = (peak_megabytes(partial(train, packed, each)) for each in packs)
         rows.append((name, f"{small:,.0f} MB", f"{large:,.0f} MB", f"{large / small:.1f}x"))
     header("Peak memory with packed attention", "model", "4,096 tokens", "32,768 tokens", "ratio")
     for cells in rows:  # the profiler prints too, so the table waits for it

@@ -202,7 +202,7 @@ class HostReads(TorchFunctionMode):
     names = "item tolist numpy cpu nonzero unique equal __bool__ __int__ __index__ __float__"
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        self.count += function.__name__ in self.names.split() or "cpu" in map(str, args[1:2])
+        self.count += function.__name__ in self.names.split() or args[1:2] == ("cpu",)
         return function(*args, **kwargs or {})
 
 
