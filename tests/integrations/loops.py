@@ -189,9 +189,10 @@ def check_samplers(start, folder):
         totals = own.step_totals(LENGTHS).tolist()
         steps = zip(*from_all_ranks(labels(loader)), strict=True)
         assert totals == [LENGTHS[flat(step)].sum() for step in steps]
-    own.load_state_dict(own.state_dict())
+    own = DistributedBatchSampler(varying())
+    own.load_state_dict(loader.state_dict())
     with pytest.raises(RuntimeError, match="where it has no effect"):
-        list(loader)
+        start().wrap(loader_of(own))
 
 
 def check_mixes(start, folder):

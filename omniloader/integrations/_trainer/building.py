@@ -14,7 +14,7 @@ from omniloader.collate.default import DefaultCollator, default_collator
 from omniloader.integrations._ranks import on_ranks
 from omniloader.integrations._trainer import sentences, trl
 from omniloader.integrations._trainer.checks import check_training
-from omniloader.integrations._trainer.dataloader import TrainerLoader
+from omniloader.integrations._trainer.dataloader import TrainerLoader, for_evaluation
 from omniloader.integrations._trainer.inputs import OurCollator, model_inputs, pad_id_of
 from omniloader.integrations._trainer.ranks import ranks_of
 from omniloader.integrations._trainer.swapping import swapped
@@ -26,15 +26,6 @@ from omniloader.sampling.front import plans_of
 Batches: TypeAlias = Policy | PlannedBatchSampler | BaseLoader
 
 _WORKER_OPTIONS = ("persistent_workers", "prefetch_factor", "multiprocessing_context")
-# Each rank reads its own batches to their end, and no workers are kept for another loop.
-_FOR_EVALUATION: dict[str, Any] = {
-    "tail": "uneven",
-    "step_size": None,
-    "step_tokens": None,
-    "grid_size": None,
-    "same_group": False,
-    "persistent_workers": False,
-}
 
 
 def our_loader(trainer: Any, dataset: Any, batches: Any, training: bool) -> TrainerLoader:
@@ -61,9 +52,7 @@ def our_loader(trainer: Any, dataset: Any, batches: Any, training: bool) -> Trai
             collator, loader = _of_policy(trainer, dataset, batches, training)
         else:
             collator, loader = _fitted(trainer, batches)
-        names = () if training else _FOR_EVALUATION.keys() & loader.arguments
-        loader = loader.replace(**{name: _FOR_EVALUATION[name] for name in names})
-        loader = on_ranks(loader, ranks_of(trainer))
+        loader = on_ranks(loader.replace() if training else for_evaluation(loader), ranks_of(trainer))
     served = TrainerLoader(loader, trainer.args, sampler)
     trainer._checks.add(collator, served.server)
     if training:
