@@ -60,8 +60,6 @@ class Training:
     @cached_property
     def longest(self) -> int:
         """The most items of any epoch, since OneCycleLR fails on more steps than it was told."""
-        if self.feed.has_fixed_length:
-            return len(self)
         epochs = {*map(self._order_of, range(max(1, self._trainer.max_epochs)))}
         return max(self.length(self.feed.first_place(each)) for each in epochs)
 

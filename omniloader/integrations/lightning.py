@@ -106,7 +106,9 @@ class LightningLoader:
         """Return the number of this rank's batches or steps in the whole epoch."""
         if not self._is_training:
             return self._training.length(self._training.feed.first_place(0))
-        length = len(self._training) if self._loop.is_running else self._training.longest
+        length = len(self._training)
+        if not (self._loop.is_running or self._training.feed.has_fixed_length):
+            length = self._training.longest
         if frame(".loops.fit_loop", "setup_data"):
             self._promised = length
         return length

@@ -16,7 +16,7 @@ import torch
 
 from omniloader._run.loader import server_of
 from omniloader._samples import seeded
-from omniloader.attention._running import evaluating
+from omniloader.attention._running import trial
 from omniloader.integrations._trainer import trl
 from omniloader.integrations._trainer.dataloader import TrainerLoader
 from omniloader.integrations._trainer.inputs import base_of, has_own_loss
@@ -103,7 +103,7 @@ def _measured(trainer: Any, collate: Any, first: Any, second: Any, seed: int) ->
     trained = [each for each in model.parameters() if each.requires_grad]
     # A sharded model expects a whole backward pass, so only its loss is compared.
     last = [] if is_sharded(trainer) else trained[-2:]
-    with evaluating(model), seeded(seed), on_its_own(trainer), ExitStack() as stack:
+    with trial(model), seeded(seed), on_its_own(trainer), ExitStack() as stack:
         stack.callback(trl.forget_evaluation, trainer)
         stack.enter_context(torch.set_grad_enabled(bool(last)))
         for parameter in trained[:-2] if last else ():  # so that no activations are kept
