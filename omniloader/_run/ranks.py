@@ -1,8 +1,8 @@
 """This process's place among the ranks, and our collectives, which travel on the CPU."""
 
 import os
-from functools import cache
 from typing import Any, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -10,6 +10,9 @@ import torch.distributed as dist
 from omniloader._checks import whole_number
 
 T = TypeVar("T")
+
+# Making a group is slow. One that outlived the user's would keep its threads running at exit.
+_gloo_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 def group_size() -> int:
@@ -107,7 +110,6 @@ def sum_over_ranks(numbers: list[float], world: World) -> list[float]:
     return (sums * world.num_replicas / dist.get_world_size(world.group)).tolist()
 
 
-@cache
 def _on_cpu(group: Any) -> Any:
     """Return `group`, or if it has only NCCL, the same processes under gloo.
 
@@ -115,6 +117,10 @@ def _on_cpu(group: Any) -> Any:
     """
     if "cpu:" in dist.get_backend_config(group):  # it reads as "cpu:gloo,cuda:nccl"
         return group
-    members = dist.get_process_group_ranks(group)
-    is_part = len(members) < dist.get_world_size()
-    return dist.new_group(members, backend="gloo", use_local_synchronization=is_part)
+    if group not in _gloo_groups:
+        members = dist.get_process_group_ranks(group)
+        is_part = len(members) < dist.get_world_size()
+        _gloo_groups[group] = dist.new_group(
+            members, backend="gloo", use_local_synchronization=is_part
+        )
+    return _gloo_groups[group]

@@ -42,7 +42,8 @@ class Step:
     indices: list[Any]
     targets: float
     _pairs: list[tuple[Any, float]] = field(repr=False)
-    _switches: list[tuple[Any, str]] = field(repr=False)
+    # These hold the model only inside functions, or Lightning would move it with the batches.
+    _open: Callable[[], AbstractContextManager[Any]] = field(repr=False)
     _contexts: tuple[Callable[[], AbstractContextManager[Any]], ...] = field(default=(), repr=False)
     _on_last: Callable[[], None] = field(default=lambda: None, repr=False)
 
@@ -50,7 +51,7 @@ class Step:
         return len(self._pairs)
 
     def __iter__(self) -> Iterator[tuple[Any, float]]:
-        with open_step(self._switches) as before:
+        with self._open() as before:
             for pair in self._pairs[:-1]:
                 before(False)
                 with ExitStack() as stack:
@@ -115,7 +116,8 @@ def _check(server: Server, mean_over: MeanOver, model: Any, packs: bool) -> None
 def _steps(
     server: Server, mean_over: MeanOver, model: Any, batches: int | None, start: Place
 ) -> Generator[Item, None, None]:
-    weigher, switches = _Weigher(mean_over, server.feed.world), sync_switches(model)
+    weigher = _Weigher(mean_over, server.feed.world)
+    opener = partial(open_step, sync_switches(model))
     in_vain, has_served = 0, False
     with closing(server.loaded(start, whole_steps=not batches)) as results:
         for loaded, place, events in _joined(results, batches or 1):
@@ -130,7 +132,7 @@ def _steps(
             if in_vain == MOST_IN_VAIN:
                 raise ValueError(f"{in_vain} steps in a row have no target: {_NO_TARGET}")
             if targets:
-                has_served, step = True, Step(indices, targets, pairs, switches)
+                has_served, step = True, Step(indices, targets, pairs, opener)
                 yield Item(step.map(server.on_device), indices, place, events)
                 continue
             server.warn(

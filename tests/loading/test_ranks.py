@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from omniloader import Budget, Loader, NativeLength
 from omniloader._run.ranks import gather_from_ranks
 from tests.helpers import flat
-from tests.loading.common import ids, rows
+from tests.loading.common import ids, rows, shards
 from tests.ranks import on_ranks
 
 
@@ -127,8 +127,17 @@ def a_last_step_with_too_few_samples():
     assert sorted(before + flat(gather_from_ranks(step.indices, 2))) == list(range(9))
 
 
+def a_stream_skips_within_a_loop():
+    loader = Loader(shards(200), Budget(48), window=16, collate_fn=ids, timeout=20)
+    expected, batches = list(loader.replace()), iter(loader)
+    served = list(islice(batches, 2))
+    loader.skip(5)
+    assert [*served, *batches] == expected[:2] + expected[7:]
+
+
 def everything(folder):
     disagreements()
+    a_stream_skips_within_a_loop()
     one_rank_fails_and_looks()
     a_last_step_with_too_few_samples()
     a_sharded_checkpoint(folder)
