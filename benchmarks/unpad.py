@@ -223,7 +223,7 @@ def language():
 
 
 def grpo():
-    """Time whole steps of four micro-batches of 8 rows. The completions are given, not generated."""
+    """Time whole steps of four micro-batches of 8 rows. Completions are given, not generated."""
     groups = prefixes("gsm8k_solutions")[:8]
 
     def rollouts(prompts, _):

@@ -27,8 +27,8 @@ from omniloader.data import (
     UnifiedSchema,
     sequence_lengths,
 )
-from omniloader.loaders import make_loader
 from omniloader.loading import Loader, Step
+from omniloader.loading.labelled import make_loader
 from omniloader.report import PaddingReport, Trial, TuneResult, padding_report, read_lengths, tune
 from omniloader.sampling import (
     AnnealedTemperatureStrategy,
