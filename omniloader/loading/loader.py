@@ -180,9 +180,10 @@ class Loader(BaseLoader):
         """Return a list of `fn`'s output for each sample, in the data's order, on every rank.
 
         It runs without gradients, with the least padding, and makes the batches smaller if `fn`
-        runs out of memory. All ranks call `fn` equally often. A sample that is left out gets
-        `None`. It takes all samples whatever the `sampler`, reads a stream ahead in a thread and
-        not in `num_readers` processes, and moves neither the epoch nor the place.
+        runs out of memory. A sample that is left out gets `None`. All ranks call `fn` equally
+        often, if need be on a copy of another's batch, so keep no totals in it. It takes all
+        samples whatever the `sampler`, reads a stream ahead in a thread and not in `num_readers`
+        processes, and moves neither the epoch nor the place.
 
         Args:
             fn: Takes a batch, and returns a tensor, array or list with a row for each sample, or a
