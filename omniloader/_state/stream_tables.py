@@ -126,7 +126,7 @@ def repeats(rows: Array, *names: str) -> Array:
 
 
 def stacked(tables: Sequence[Array]) -> Array:
-    return np.concatenate(tables, dtype=tables[0].dtype) if len(tables) > 1 else tables[0].copy()
+    return np.concatenate(tables, dtype=tables[0].dtype) if len(tables) > 1 else tables[0]
 
 
 def pack(tables: Iterable[Array]) -> bytes:

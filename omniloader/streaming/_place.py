@@ -125,7 +125,7 @@ def progress_after(reports: Sequence[Report | bytes], width: int, batches: int) 
     """Return the lanes' progress once each rank has served so many batches of a round."""
     kinds = TOTAL, PART, PIECE, CHECK
     every = [unpack(each, kinds) if isinstance(each, bytes) else each for each in reports]
-    totals, several = stacked([report[0] for report in every]), []
+    totals, several = stacked([report[0] for report in every]).copy(), []
     for _, parts, pieces, checks in every:
         is_served = _turns(pieces, width) < batches
         add_counts(totals, pieces.compress(is_served))

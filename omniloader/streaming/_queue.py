@@ -14,7 +14,7 @@ from omniloader._run.feed import Job, Slot
 from omniloader._run.peers import Alone, Channel, connect
 from omniloader._run.ranks import World
 from omniloader._run.settings import Settings
-from omniloader.streaming._lane import MOST_LANES
+from omniloader.streaming._batching import MOST_LANES
 from omniloader.streaming._place import Round, Start, StreamPlace, Within
 from omniloader.streaming._readers import Readers
 from omniloader.streaming._reading import Reading

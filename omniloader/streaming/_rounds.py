@@ -14,8 +14,9 @@ from omniloader._core.plan import Plan
 from omniloader._run.feed import Job
 from omniloader._run.peers import Alone, Channel
 from omniloader._state.stream_tables import PUT_BACK, Progress, pack, stacked
+from omniloader.streaming._batching import MOST_LANES, Batches
 from omniloader.streaming._dealing import Dealer
-from omniloader.streaming._lane import MOST_LANES, Lane, Scheduled
+from omniloader.streaming._lane import Lane
 from omniloader.streaming._mixing import Mixer
 from omniloader.streaming._place import Report, Round, Start, add_counts, progress_after
 from omniloader.streaming._readers import Readers
@@ -108,12 +109,12 @@ class _Planner:
         self._before = partial(Progress, totals, parts, held, checks)
 
     def next(self) -> Planned:
-        sharings, is_last = self._share_out()
+        batches, sharings, is_last = self._share_out()
         setup, lanes, first = self._setup, self._own.values(), self._step
         steps = sum(each.steps for each in sharings)
         has_handovers = any(i != to for each in sharings for i, to, _ in each.transfers)
         channel = self._peers if has_handovers else Alone()
-        batches = self._schedule(sharings, channel)
+        self._schedule(batches, sharings, channel)
         served = [lane.serve(batches[i], first, steps, is_last) for i, lane in self._own.items()]
         report = Report(*map(stacked, zip(*(report for report, _ in served), strict=True)))
         jobs, pieces = self._exchange([*chain(*(j for _, j in served))], report, steps, channel)
@@ -123,7 +124,7 @@ class _Planner:
             jobs += [Job(number, [], [], 0) for number in empty]
         jobs.sort(key=lambda job: job.number)
 
-        left_out = sum(lane.left_out() for lane in lanes) if is_last else 0
+        left_out = sum(self._own[i].left_out(batches[i]) for i in batches) if is_last else 0
         told = pack(report) if setup.lanes.talks else report, left_out
         reports, counts = zip(*self._peers.gather(told), strict=True)
         own = self._before, reports, report.totals, pieces
@@ -134,20 +135,22 @@ class _Planner:
         notices = {kind: text for lane in lanes for kind, text in lane.notices.items()}
         return Planned(this, jobs, sum(counts), notices)
 
-    def _share_out(self) -> tuple[list[Sharing], bool]:
+    def _share_out(self) -> tuple[dict[int, Batches], list[Sharing], bool]:
         """Fill and cut the windows, and read on until they make a step or the data ends."""
-        setup, offers = self._setup, {}
+        setup, batches = self._setup, {}
         wanted = {i: (setup.window - len(lane), 0) for i, lane in self._own.items()}
         while True:
             for i in wanted:
                 lane = self._own[i]
                 lane.read(*wanted[i])
                 purpose = f"window of lane {lane.number} at step {self._step}"
-                offers[i] = lane.cut(setup.seed_for(self._epoch, purpose))
-            everyones = list(chain(*self._peers.gather([offers[i] for i in self._own])))
+                batches[i] = lane.cut(setup.seed_for(self._epoch, purpose))
+            everyones = list(
+                chain(*self._peers.gather([each.offer() for each in batches.values()]))
+            )
             sharings, is_last = share_out(everyones, setup)
             if sharings or is_last:
-                return sharings, is_last
+                return batches, sharings, is_last
             # Beyond a change of the schedule, read little more than a step needs.
             short = sorted(self._own.keys() & holding_up(everyones, setup))
             wanted = {i: (setup.window, len(self._own[i]) // 2 + 1) for i in short}
@@ -160,10 +163,10 @@ class _Planner:
                 )
 
     def _schedule(
-        self, sharings: Sequence[Sharing], channel: Channel
-    ) -> dict[int, list[Scheduled]]:
-        """Return each own lane's batches with their steps, which follow the takers' costs."""
-        setup, own = self._setup, self._own
+        self, own: dict[int, Batches], sharings: Sequence[Sharing], channel: Channel
+    ) -> None:
+        """Give the batches their lanes and their steps, which follow those lanes' costs."""
+        setup = self._setup
         plans: dict[tuple[int, int, int], Plan] = {}  # by sharing, taker and giver
         for a, (key, _, splits, transfers) in enumerate(sharings):
             for i in splits.keys() & own.keys():
@@ -178,7 +181,6 @@ class _Planner:
             by_taker[a, to][giver] = costs[a, to, giver]
 
         rising = rising_steps(sharings, self._step, setup.seed_for(self._epoch, "steps"))
-        result: dict[int, list[Scheduled]] = {i: [] for i in own}
         for a, to, i in plans:
             givers = by_taker[a, to]
             every = np.concatenate(list(givers.values()))
@@ -187,18 +189,17 @@ class _Planner:
                 steps[np.argsort(every, kind="stable")] = rising[a][: len(every)]
             start = sum(len(each) for giver, each in givers.items() if giver < i)
             steps = steps[start : start + len(givers[i])]
-            result[i].append(Scheduled(setup.lanes.linked[to], plans[a, to, i], steps))
-        return result
+            own[i].scheduled.append((setup.lanes.linked[to], plans[a, to, i], steps))
 
     def _exchange(
         self, jobs: list[Job], report: Report, steps: int, channel: Channel
     ) -> tuple[list[Job], Array]:
         """Send each job and its pieces' rows to the rank that serves it. Return this rank's."""
-        width, pieces = len(self._own), report.pieces.compress(report.pieces["step"] < steps)
+        width, pieces = len(self._own), report.pieces
         by_rank: dict[int, list[Job]] = {self._setup.lanes.rank: []}
         for job in jobs:
             by_rank.setdefault(job.number % MOST_LANES // width, []).append(job)
-        ranks = pieces["taker"] // width
+        ranks = np.where(pieces["step"] < steps, pieces["taker"] // width, -1)
         parcels = {rank: (some, pieces.compress(ranks == rank)) for rank, some in by_rank.items()}
         lists, tables = zip(*channel.swap(parcels).values(), strict=True)
         return list(chain(*lists)), stacked(tables)

@@ -1,4 +1,4 @@
-"""From the samples that a lane holds to pieces that fit, and from pieces to batches."""
+"""The samples that a lane holds, and the pieces that long ones are cut into."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,20 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from omniloader._checks import Array
-from omniloader._core.buckets import in_whole_batches
-from omniloader._core.cutting import cut_samples
 from omniloader._core.pieces import split_lengths
-from omniloader._core.plan import Plan, field_sum
-from omniloader._core.policies import Buckets
-from omniloader._core.seeding import permutation
-from omniloader._core.sorting import runs_of
+from omniloader._core.plan import field_sum
 from omniloader._pieces import cut_piece
-from omniloader._state.stream_tables import HELD, PUT_BACK, repeats, stacked
+from omniloader._state.stream_tables import HELD, stacked
 from omniloader.streaming._reading import UNEQUAL_FIELDS, Chunk, as_floats
 from omniloader.streaming._setup import Setup
 
 NAME = ["source", "shard", "position"]
-_PATIENCE = 2  # the rounds that a sample may wait for a fuller batch
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,74 +142,3 @@ def pieces_of(window: Window, setup: Setup) -> Pieces:
     truncates = setup.limits.oversize == "truncate"
     of, before, kept = split_lengths(lengths, longest, truncate=truncates)
     return Pieces(of, starts[of] + before, kept, (lengths[of] - kept) * truncates)
-
-
-def cut_window(
-    window: Window, pieces: Pieces, pool: Array, setup: Setup, seed: int | None, is_last: bool
-) -> dict[Any, Plan]:
-    """Return batches of `pieces`, oldest first. With `same_group` there is a plan for each key.
-
-    `window` is sorted by name, and `pool` orders the pieces as they were read. A piece that is in
-    no batch waits for the next window, or is dropped after the last.
-    """
-    ages, policy = window.rows["age"][pieces.of], setup.policy
-    pool = pool if seed is None else permutation(len(pool), seed)
-    pool = pool[ages[pool] != PUT_BACK]
-    groups = _numbered(window.keys)[pieces.of]
-    if isinstance(policy, Buckets) and (policy.drop_last or not is_last):
-        pool = pool[np.argsort(-ages[pool], kind="stable")]
-        stays = in_whole_batches(groups[pool], policy.batch_size)
-        if not is_last:  # a rare key gets a short batch, rather than wait for ever
-            is_rare = np.bincount(groups, ages != PUT_BACK)[groups] < policy.batch_size
-            stays |= np.isin(groups[pool], groups[is_rare & (ages >= _PATIENCE)])
-        pool = pool[stays]
-    if not len(pool):
-        return {}
-
-    plan = _cut(window, pieces, pool, groups, setup)
-    starts = plan.offsets[:-1]
-    oldest, group_of = np.maximum.reduceat(ages[plan.indices], starts), groups[plan.indices[starts]]
-    order = plan.order if seed is None else permutation(len(plan), seed + 1)
-    if not (is_last or isinstance(policy, Buckets)):
-        limits = setup.limits
-        fullness = limits.fullness(limits.room(pieces.lengths[plan.indices]), plan.offsets)
-        rising = np.argsort(fullness, kind="stable")
-        emptiest = rising[np.unique(group_of[rising], return_index=True)[1]]
-        waiting = emptiest[(fullness[emptiest] < 1) & (oldest[emptiest] < _PATIENCE)]
-        order = order[~np.isin(order, waiting)]
-    order = order[np.argsort(-oldest[order], kind="stable")]
-    if not setup.same_group:
-        return {None: plan.serving(order)}
-    members, offsets = runs_of(group_of[order])
-    keys = window.keys[pieces.of[plan.indices[starts[order[members[offsets[:-1]]]]]]]
-    return dict(zip(keys, map(plan.serving, np.split(order[members], offsets[1:-1])), strict=False))
-
-
-def _cut(window: Window, pieces: Pieces, pool: Array, groups: Array, setup: Setup) -> Plan:
-    lengths, group_by = pieces.lengths[pool], groups[pool] if groups.any() else None
-    # Nothing is left to skip, but this also refuses a falling cost and a length without a tier.
-    setup.limits.skipped(lengths, window.rows["position"][pieces.of[pool]])
-    order, offsets = cut_samples(setup.policy, lengths, group_by=group_by)
-    # A small source comes round several times in a window, and equal lengths sort together.
-    if setup.mix and (copies := _copies(window, pieces.of[pool], len(offsets) - 1)) is not None:
-        order, offsets = cut_samples(setup.policy, lengths, group_by=group_by, apart=copies)
-    return Plan(pool[order], offsets, np.arange(len(offsets) - 1))
-
-
-def _copies(window: Window, of: Array, batches: int) -> Array | None:
-    """Return keys that keep the pieces of a sample's copies apart, if any need to be."""
-    is_new = ~repeats(window.rows, *NAME)
-    keys = is_new.cumsum()[of]
-    # More copies than this would meet in more batches by chance than they fill when side by side.
-    most = batches * min(3 * batches / len(of), 1 / 2)
-    has_copies = np.bincount(is_new.cumsum())[keys] > 1
-    is_kept_apart = has_copies & (np.bincount(keys)[keys] <= most)
-    return np.where(is_kept_apart, -keys, np.arange(len(of))) if is_kept_apart.any() else None
-
-
-def _numbered(keys: Array) -> Array:
-    """Return a number for each key, counting up in the order in which they first appear."""
-    numbers = {key: number for number, key in enumerate(dict.fromkeys(keys.tolist()))}
-    if len(numbers) < 2:
-        return np.zeros(len(keys), np.int64)
-    return np.array([numbers[key] for key in keys.tolist()])
