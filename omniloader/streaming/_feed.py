@@ -70,7 +70,7 @@ class _Fetch:
 class StreamFeed:
     """One rank's lanes of a stream."""
 
-    size = None
+    size, has_fixed_length = None, False
 
     def __init__(self, settings: Settings, setup: Setup, world: World) -> None:
         ranks, rank, _ = world

@@ -43,18 +43,17 @@ class Lane:
         return int(np.count_nonzero(self._window.rows["age"] != PUT_BACK))
 
     @property
-    def served(self) -> float:
-        """The tokens that the lane has drawn from a `Mix` and no longer holds."""
+    def held_tokens(self) -> float:
         tokens, ages = self._window.tokens(self._setup), self._window.rows["age"]
-        return self.mixer.drawn - float(tokens[ages != PUT_BACK].sum())
+        return float(tokens[ages != PUT_BACK].sum())
 
     def put_back(self, served: float) -> None:
         """Take all samples out of the window, and draw anew as if `served` tokens had been."""
         self.mixer.drawn, self._window.rows["age"] = served, PUT_BACK
 
-    def read(self, most: int, least: int = 0) -> None:
-        """Add samples to the window. After `least`, stop where a schedule has moved on."""
-        chunk = self.mixer.take(max(most, 0), least, self.served, self._to_draw_again())
+    def read(self, most: int, least: int, served: float) -> None:
+        """Add samples. After `least`, stop where a schedule moves on from `served`."""
+        chunk = self.mixer.take(max(most, 0), least, served, self.held_tokens, self._returned())
         if None in chunk.lengths:
             names = zip(*chunk[:3], chunk.lengths, strict=True)
             self._count_unreadable([name for *name, length in names if length is None])
@@ -77,26 +76,23 @@ class Lane:
         """Return at least how many samples go unserved if the epoch ends with this round."""
         if self.mixer.is_exhausted:
             return sum(int(plan.sizes.sum()) for plan in batches.plans.values())
-        return len(self) + len(self.mixer.take(1, 1, 0, {}).samples)
+        return len(self) + len(self.mixer.take(1, 1, 0, 0, {}).samples)
 
     def serve(
         self, batches: Batches, first: int, steps: int, is_last: bool
     ) -> tuple[Report, list[Job]]:
         """Return the lane's report on the round, and the jobs of its batches. Hold the rest."""
-        served, held = self.served, self._window.rows
+        held = self._window.rows
         jobs, rows, self._window = batches.serve(self.number, first, steps)
-        rest = np.flatnonzero((rows["step"] == steps) & (rows["age"] != PUT_BACK))
         if is_last:  # the rest is dropped, and counts as skipped with the last step
+            rest = np.flatnonzero((rows["step"] == steps) & (rows["age"] != PUT_BACK))
             rows["skipped"][rest] += rows["tokens"][rest]
             rows["step"][rest], rows["tokens"][rest], rows["samples"][rest] = steps - 1, 0, 0
-        elif self.mixer.has_moved(served, self.served) and not self.mixer.is_exhausted:
-            self.put_back(self.served)  # or the rest would be shuffled into all the next window
-            rows["age"][rest] = PUT_BACK
         parts = np.array(self.mixer.write(self.totals), PART)
         self._checks = still_needed(self._checks, held, parts)
         return Report(self.totals.copy(), parts, rows, self._checks), jobs
 
-    def _to_draw_again(self) -> dict[int, Iterator[float]]:
+    def _returned(self) -> dict[int, Iterator[float]]:
         """Return the tokens of each source's samples that were put back. Each is drawn by asking.
 
         What was begun is drawn first, and a sample's second copy only after all first ones.

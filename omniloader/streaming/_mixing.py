@@ -43,20 +43,21 @@ class Mixer:
         first = self._sources[0]
         return self.drawn >= self._quota if self._setup.mix else not (first.open or first.queued)
 
-    def has_moved(self, since: float, until: float) -> bool:
-        """Return whether a schedule's shares differ much after these two counts of tokens."""
-        mix = self._setup.mix
-        return bool(mix and _differ(self._shares(since), self._shares(until)))
-
     def take(
-        self, most: int, least: int, served: float, put_back: Mapping[int, Iterable[float]]
+        self,
+        most: int,
+        least: int,
+        served: float,
+        held: float,
+        put_back: Mapping[int, Iterable[float]],
     ) -> Chunk:
         """Return the next samples. Unless they are to be shuffled, they are in the order drawn.
 
         Args:
             most: How many to draw, if the data lasts.
-            least: After so many, stop where a schedule has moved on from the shares at `served`.
-            served: The tokens that the lane has served.
+            least: After so many, stop where a schedule has moved on from where training is.
+            served: Where training is: the tokens that a lane has served on average.
+            held: The tokens in this lane's window.
             put_back: By source, the tokens of samples to draw again. The lane has those already.
         """
         turns: list[_OpenPart] = []
@@ -64,10 +65,11 @@ class Mixer:
             draws = [self._draws(i, turns, put_back.get(i, ())) for i in range(len(self._sources))]
             # Asking a schedule takes time for every source, so with many it is asked less often.
             run = max(1, len(draws) // 4 if callable(mix.weights) else most)
-            first = self._shares(served)
+            lanes, ahead = self._setup.lanes.total, served + held - self.drawn
+            first = mix.shares(served * lanes)
             for at in range(0, most, run):
-                shares = self._shares(self.drawn)
-                if self.is_exhausted or (at >= least and _differ(first, shares)):
+                shares = mix.shares((self.drawn + ahead) * lanes)
+                if self.is_exhausted or (at >= least and differ(first, shares)):
                     break
                 self._draw(draws, shares, min(run, most - at), mix.by == "tokens")
         else:
@@ -97,10 +99,6 @@ class Mixer:
         totals["cycle"], totals["owed"] = [source.cycle for source in self._sources], self._owed
         totals["drawn"], totals["drawn"][0] = 0, self.drawn
         return [part for source in self._sources for part in source.rest()]
-
-    def _shares(self, tokens: float) -> list[float]:
-        assert self._setup.mix
-        return self._setup.mix.shares(max(tokens, 0) * self._setup.lanes.total)
 
     def _draw(
         self, draws: Sequence[Iterator[Any]], shares: Sequence[float], size: int, by_tokens: bool
@@ -218,6 +216,6 @@ def _collected(chunks: Iterator[Chunk], into: Chunk) -> Iterator[list[Any]]:
         yield chunk.tokens
 
 
-def _differ(these: Sequence[float], those: Sequence[float]) -> bool:
+def differ(these: Sequence[float], those: Sequence[float]) -> bool:
     """Return whether a share has moved by 2% either way from its mean, or doubled or halved."""
     return any(abs(a - b) > min(0.04, a, b) for a, b in zip(these, those, strict=True))

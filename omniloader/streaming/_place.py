@@ -51,7 +51,7 @@ class Start(NamedTuple):
     finished: bool
     progress: Progress
     replay: tuple[int, Progress] | None = None
-    redraw: bool = False  # the `Mix` has changed, so what is held must be put back
+    redraw: bool = False  # the `Mix` or its shares have changed, so it puts back what is held
     own_state: Mapping[str, Any] | None = None  # this rank's alone, to be joined with the others'
 
     def start(self) -> "Start":
@@ -70,6 +70,7 @@ class Round:
     first: int
     steps: int
     is_last: bool
+    ends_in_redraw: bool
     before: Callable[[], Progress]
     reports: Sequence[Report | bytes]  # those of ranks that talk stay packed until they are used
     totals: Array  # this rank's, before the first step
@@ -110,7 +111,8 @@ class Within(NamedTuple):
         this = self.round
         replay = None if self == this.end else (this.first, this.before())
         progress = progress_after(this.reports, this.width, self.batches)
-        return Start(this.setup, self.epoch, self.position, self.finished, progress, replay)
+        head = this.setup, self.epoch, self.position, self.finished
+        return Start(*head, progress, replay, this.ends_in_redraw and not replay)
 
     def totals(self) -> Array:
         this, totals = self.round, self.round.totals.copy()

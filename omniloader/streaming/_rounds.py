@@ -17,7 +17,7 @@ from omniloader._state.stream_tables import PUT_BACK, Progress, pack, stacked
 from omniloader.streaming._batching import MOST_LANES, Batches
 from omniloader.streaming._dealing import Dealer
 from omniloader.streaming._lane import Lane
-from omniloader.streaming._mixing import Mixer
+from omniloader.streaming._mixing import Mixer, differ
 from omniloader.streaming._place import Report, Round, Start, add_counts, progress_after
 from omniloader.streaming._readers import Readers
 from omniloader.streaming._resuming import restore
@@ -56,12 +56,11 @@ def rounds(start: Start, readers: Readers, peers: Channel) -> Iterator[Planned]:
             planned = None
     if planned is None:
         planner = _Planner(start, step + (within > 0), start.progress, readers, peers)
-        if start.redraw or (start.replay and mix and callable(mix.weights)):  # a new schedule
-            planner.put_back()
-        planned = planner.next()
+        has_new_schedule = start.replay and mix and callable(mix.weights)
+        planned = planner.next(start.redraw or bool(has_new_schedule))
     while not planned.round.is_last:
         yield planned
-        planned = planner.next()
+        planned = planner.next(planned.round.ends_in_redraw)
     yield planned
 
 
@@ -98,17 +97,16 @@ class _Planner:
             own = progress.of(range(lane, lane + 1))._replace(totals=totals)
             mixer = Mixer(setup, own, deal, readers.open)
             self._own[lane - lanes.linked.start] = Lane(setup, mixer, own)
+        self._served = _mean(peers.gather(self._own_served()))
 
-    def put_back(self) -> None:
-        """Empty the windows, so that a changed `Mix` takes effect from where training is."""
-        served = float(np.mean(self._peers.gather([lane.served for lane in self._own.values()])))
-        for lane in self._own.values():
-            lane.put_back(served)
-        totals, parts, held, checks = (each.copy() for each in self._before())
-        totals["drawn"], held["age"] = served * (totals["source"] == 0), PUT_BACK
-        self._before = partial(Progress, totals, parts, held, checks)
-
-    def next(self) -> Planned:
+    def next(self, redraw: bool = False) -> Planned:
+        """Return the next round. To `redraw` is to make a `Mix` go on from where training is."""
+        if redraw:
+            for lane in self._own.values():
+                lane.put_back(self._served)
+            totals, parts, held, checks = (each.copy() for each in self._before())
+            totals["drawn"], held["age"] = self._served * (totals["source"] == 0), PUT_BACK
+            self._before = partial(Progress, totals, parts, held, checks)
         batches, sharings, is_last = self._share_out()
         setup, lanes, first = self._setup, self._own.values(), self._step
         steps = sum(each.steps for each in sharings)
@@ -125,15 +123,22 @@ class _Planner:
         jobs.sort(key=lambda job: job.number)
 
         left_out = sum(self._own[i].left_out(batches[i]) for i in batches) if is_last else 0
-        told = pack(report) if setup.lanes.talks else report, left_out
-        reports, counts = zip(*self._peers.gather(told), strict=True)
+        told = pack(report) if setup.lanes.talks else report, left_out, self._own_served()
+        reports, counts, tokens = zip(*self._peers.gather(told), strict=True)
+        # Once a schedule has moved, what is held would be shuffled into all of the next window.
+        span = self._served, _mean(tokens)
+        mix, self._served = setup.mix, span[1]
+        redraw = mix is not None and differ(*(mix.shares(n * setup.lanes.total) for n in span))
         own = self._before, reports, report.totals, pieces
-        this = Round(setup, self._epoch, first, steps, is_last, *own)
+        this = Round(setup, self._epoch, first, steps, is_last, redraw, *own)
         add_counts(self._totals, pieces)
         self._step += steps
         self._before = partial(progress_after, reports, this.width, this.end.batches)
         notices = {kind: text for lane in lanes for kind, text in lane.notices.items()}
         return Planned(this, jobs, sum(counts), notices)
+
+    def _own_served(self) -> list[float]:
+        return [lane.mixer.drawn - lane.held_tokens for lane in self._own.values()]
 
     def _share_out(self) -> tuple[dict[int, Batches], list[Sharing], bool]:
         """Fill and cut the windows, and read on until they make a step or the data ends."""
@@ -142,7 +147,7 @@ class _Planner:
         while True:
             for i in wanted:
                 lane = self._own[i]
-                lane.read(*wanted[i])
+                lane.read(*wanted[i], self._served)
                 purpose = f"window of lane {lane.number} at step {self._step}"
                 batches[i] = lane.cut(setup.seed_for(self._epoch, purpose))
             everyones = list(
@@ -203,3 +208,8 @@ class _Planner:
         parcels = {rank: (some, pieces.compress(ranks == rank)) for rank, some in by_rank.items()}
         lists, tables = zip(*channel.swap(parcels).values(), strict=True)
         return list(chain(*lists)), stacked(tables)
+
+
+def _mean(served: Sequence[Sequence[float]]) -> float:
+    """Return the lanes' mean as a whole number, of which a later mean is exactly the same."""
+    return float(np.floor(np.mean(served)).clip(0))

@@ -257,7 +257,7 @@ def test_what_was_put_back_is_restored_at_every_position_and_served_in_the_end()
 
 @pytest.mark.parametrize(
     ("policy", "total"),
-    [(Packs(1024, oversize="split"), None), (Budget(1024, oversize="split"), TOTAL)],
+    [(Packs(1024, oversize="split"), None), (Buckets(2), TOTAL)],
 )
 def test_a_schedule_is_not_shuffled_away(policy, total):
     loader = run(lambda n: [n < 0.8 * TOTAL, n >= 0.8 * TOTAL], policy, total)
