@@ -111,7 +111,7 @@ class Counting:
             self.counts["polls" if name == "check" else "calls"] += 1
             self.counts["written"] += len(args[1]) if name == "append" else 0
             self.counts["read"] += len(result) if name == "get" else 0
-            self.counts["rounds"] += (name == "append") / 2  # of supplies, and of notes
+            self.counts["rounds"] += (name == "append") / 2  # of offers, and of reports
             return result
 
         return call

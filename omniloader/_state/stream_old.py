@@ -168,6 +168,8 @@ def with_todays_listings(saved: Saved, sources: Sequence[Source]) -> Saved:
         shards = tuple(_renamed(shards, today.shards))
         keeps_sizes = sizes or deals_again or shards != today.shards
         listings.append(Listing(name, shards, sizes if keeps_sizes else today.sizes))
+    if saved.settings["presharded"] and any("?" in str(each.shards.shards) for each in sources):
+        saved.progress.totals["digest"] = 0  # it was of the old names
     return saved._replace(listings=listings)
 
 

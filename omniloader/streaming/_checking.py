@@ -61,12 +61,14 @@ def _shards(rows: Array) -> Array:
 
 
 def _checksum(window: Window, at: int, setup: Setup) -> int:
-    sample, source = window.samples[at], setup.sources[window.rows["source"][at]]
+    (source, shard, _), sample = window.name(at), window.samples[at]
+    sizes = setup.sources[source].sizes
     if isinstance(sample, Mapping):  # a key such as `__url__` says only where it was read from
         sample = [sample[key] for key in sample if not str(key).startswith("__")]
-        if source.sizes is None:  # it may live in memory, where `load` can add keys to it
-            sample = sample[:1]
-    return crc32(json.dumps([window.wholes[at], sample], default=_plain, skipkeys=True).encode())
+        sample = sample if sizes else sample[:1]  # in memory, `load` may have added keys to it
+    # A state lists no presharded file, so that only this notices if one was cut.
+    facts = [sizes and sizes[shard], window.wholes[at], sample]
+    return crc32(json.dumps(facts, default=_plain, skipkeys=True).encode())
 
 
 def _plain(value: Any) -> Any:

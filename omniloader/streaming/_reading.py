@@ -118,12 +118,19 @@ class Reading:
                 found = self._listed("length", part, positions[at:], map(default_key, [first]))
                 self._default_keys[part.source] = found[0]
             key = self._default_keys[part.source]
-        if not callable(key):
-            with suppress(LookupError, TypeError):  # `length_of` gives the same, or says why not
-                values = samples if key is None else list(map(itemgetter(key), samples))
-                if set(map(type, values)) <= {list, np.ndarray}:
-                    return list(map(len, values))
-        lengths = self._listed("length", part, positions, map(partial(length_of, key), samples))
+        # The commonest values need no call of `length_of` each, which would give the same.
+        if callable(key):
+            values = (sample if sample is None else key(sample) for sample in samples)
+            lengths = self._listed("length", part, positions, values)
+            if not set(map(type, lengths)) <= {int, float}:
+                values = (length_of(lambda value: value, each) for each in lengths)
+                lengths = self._listed("length", part, positions, values)
+        else:
+            with suppress(LookupError, TypeError):
+                found = samples if key is None else list(map(itemgetter(key), samples))
+                if set(map(type, found)) <= {list, np.ndarray}:
+                    return list(map(len, found))
+            lengths = self._listed("length", part, positions, map(partial(length_of, key), samples))
         array = as_floats(lengths)
         for at in np.flatnonzero(field_sum(~np.isfinite(array) | (array < 0))).tolist():
             raise ValueError(

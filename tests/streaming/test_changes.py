@@ -51,6 +51,13 @@ def test_an_edited_file_is_an_error_that_names_it(files, edit, window, steps):
         next(iter(resumed(make(), state)))
 
 
+def test_so_is_a_presharded_file_that_was_cut_beyond_where_it_was_read(files):
+    state = state_after(stream(Shards(files), presharded=True), 3)
+    write(files[1], rows_of(1)[:150])
+    with pytest.raises(ValueError, match=r"1\.jsonl does not give the samples"):
+        next(iter(resumed(stream(Shards(files), presharded=True), state)))
+
+
 @pytest.mark.parametrize("lanes", [1, 2])
 @pytest.mark.parametrize("edit", ["emptied", "put first", "reordered"])
 def test_so_is_an_open_shard_that_is_no_file(edit, lanes):

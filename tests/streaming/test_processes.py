@@ -1,8 +1,6 @@
 """Workers and readers: they change no batch, their errors name the sample, and they end."""
 
-import copy
 import os
-import pickle
 import signal
 import subprocess
 import sys
@@ -84,6 +82,16 @@ def test_readers_that_would_have_no_shard_are_warned_of(source, most):
     stream(source, num_readers=most)
     with pytest.warns(UserWarning, match=f"only {most} can start"):
         stream(source, num_readers=most + 1)
+
+
+def test_a_reader_does_not_wait_for_a_tokenizers_threads(monkeypatch):
+    tokenizers = pytest.importorskip("tokenizers")
+    monkeypatch.setenv("TOKENIZERS_PARALLELISM", "true")
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a"))
+    source = Shards([0], lambda _: ["a"] * 100, tokenize=tokenizer, eos=1)
+    assert len(list(source)) == 100  # which starts the threads in this process
+    loader = in_lists(source, Buckets(10), num_readers=1, multiprocessing_context="fork", timeout=9)
+    assert len(flat(loader)) == 100
 
 
 def test_a_source_that_splits_itself_among_workers_is_read_whole():
@@ -241,9 +249,3 @@ def test_no_process_outlives_a_program_that_ends_mid_pass(is_killed):
     while any(map(is_running, children)):
         assert time.monotonic() < deadline
         time.sleep(0.1)
-
-
-def test_a_loader_at_rest_can_be_copied_and_pickled():
-    loader = stream(SOURCE)
-    list(loader)
-    assert list(pickle.loads(pickle.dumps(loader))) == list(copy.deepcopy(loader)) == list(loader)

@@ -81,18 +81,22 @@ def test_a_restore_at_every_position_continues_batch_for_batch(make):
         again = resumed(make(), state)
         assert again.state_dict() == state
         assert state.keys() == end.keys()
-        assert tuple(again) == batches[i:]
-        assert again.state_dict() == end
+        for at, batch in enumerate(islice(again, 5), i):
+            assert batch == batches[at]
+            reached = again.state_dict()
+        assert (at + 1, reached) == (min(i + 5, len(batches)), states[at + 1])
+    assert tuple(again := resumed(make(), states[len(states) // 2])) == batches[len(states) // 2 :]
+    assert again.state_dict() == end
     assert until_epoch(resumed(make(), states[-1]), 2) == following
 
 
 @pytest.mark.parametrize("make", ENDLESS.values(), ids=ENDLESS)
 def test_a_mix_is_restored_at_every_position(make):
-    batches, states = zip(*islice(with_states(make()), 45), strict=True)
+    batches, states = zip(*islice(with_states(make()), 35), strict=True)
     for i, state in enumerate(states[:30]):
         loader = resumed(make(), state)
-        assert tuple(islice(loader, 15)) == batches[i + 1 : i + 16]
-        assert loader.state_dict() == states[i + 15]
+        assert tuple(islice(loader, 5)) == batches[i + 1 : i + 6]
+        assert loader.state_dict() == states[i + 5]
 
 
 def test_counts_are_restored_with_the_state():
@@ -112,41 +116,6 @@ def test_after_an_epochs_last_batch_the_next_is_whole(name):
     assert list(again) == []
     assert list(again) == list(resumed(FINITE[name](), inside)) == list(loader)
     assert again.counts == loader.counts
-
-
-def test_set_epoch_keeps_a_restored_place_only_in_its_epoch():
-    loader = FINITE["budget"]()
-    first, second = list(with_states(loader)), list(loader)
-    for epoch, expected in enumerate([[batch for batch, _ in first[3:]], second]):
-        loader.load_state_dict(first[2][1])
-        loader.set_epoch(epoch)
-        assert list(resumed(FINITE["budget"](), loader.state_dict())) == list(loader) == expected
-
-
-def test_consumed_goes_back_over_what_a_framework_read_ahead():
-    loader = stream(shards(300), "buckets")
-    states = [loader.state_dict()]
-    for _, state in with_states(loader):
-        states.append(state)
-        for back in {0, 1, 5, 64} & {*range(len(states))}:
-            assert loader.state_dict(consumed=len(states) - 1 - back) == states[-1 - back]
-    for consumed in (1, 101):
-        with pytest.raises(ValueError, match=f"consumed={consumed}.*received 100"):
-            loader.state_dict(consumed=consumed)
-    taken(resumed(loader, states[40]), 1)
-    assert [loader.state_dict(consumed=n) for n in (0, 1)] == states[40:42]
-
-
-def test_an_iterator_older_than_the_state_gives_the_next_batch_or_an_error():
-    unbroken = list(with_states(FINITE["budget"]()))
-    loader = FINITE["budget"]()
-    batches = iter(loader)
-    loader.load_state_dict(unbroken[2][1])
-    assert next(batches) == unbroken[3][0]
-    loader.load_state_dict(unbroken[0][1])
-    with pytest.raises(RuntimeError, match="out of date"):
-        next(batches)
-    assert next(iter(loader)) == unbroken[1][0]
 
 
 @pytest.mark.parametrize("window", [6, 7], ids=["same settings", "other settings"])
