@@ -137,8 +137,12 @@ class LightningLoader:
     def load_state_dict(self, state: Entry) -> None:
         """Make the next training loop the rest of the saved epoch, on any number of ranks."""
         self._saved = state
-        if self._is_training and not self._is_listed and state["epoch"] < self._loop.epoch:
-            self._loop.resume_before(self._loop.epoch)
+        loop = self._loop
+        if self._is_training and not self._is_listed and state["epoch"] < loop.epoch:
+            if (epoch := loop.open_epoch(state)) is None:
+                loop.resume_before(loop.epoch)
+            else:
+                loop.resume_within(epoch)
 
     @property
     def _loop(self) -> FitLoop:
@@ -194,6 +198,8 @@ class LightningLoader:
             yield item
 
     def _hidden_training(self) -> Iterator[Any]:
+        if self._loop.is_resuming and not (self._begun or self._loop.is_at_last_batch):
+            self._check_has_state()
         self._enter(goes_on=True)
         if self._promised and self._promised != (length := len(self)):
             raise RuntimeError(
@@ -241,11 +247,8 @@ class LightningLoader:
         if epoch is None or not all(each._goes_on_in(epoch) for each in ours):
             loop.resume_before(loop.epoch)
             return False
-        if loop.position and not all(each._saved for each in ours):
-            raise RuntimeError(
-                f"Lightning resumes at batch {loop.position}, but the checkpoint has no state for "
-                "this loader; resume from a checkpoint that was saved at the end of an epoch"
-            )
+        for each in ours:
+            each._check_has_state()
         for each, state in states:
             each.load_state_dict(state)
         loop.resume_within(epoch)
@@ -263,6 +266,13 @@ class LightningLoader:
             place = self._training.restored(self._saved)
             return place.position > 0 or place.finished
         return True
+
+    def _check_has_state(self) -> None:
+        if self._loop.position and not self._saved:
+            raise RuntimeError(
+                f"Lightning resumes at batch {self._loop.position}, but has restored no state for "
+                "this loader; resume from a checkpoint that was saved at the end of an epoch"
+            )
 
     def _check_packs(self) -> None:
         if not self._is_checked:

@@ -605,6 +605,12 @@ def test_a_loader_inside_an_iterable_of_the_users_is_whole_or_refused(tmp_path):
     assert resumed.steps == model.steps[6:]
     with pytest.raises(RuntimeError, match="num_batches="):
         fit(Recorder(KINDS["sampler"], Outer))
+    with pytest.raises(RuntimeError, match="no state for this loader"):
+        fit(Recorder(budgeted, Outer, estimates=True), 1, tmp_path / "8-batch")
+    (stopped := trainer_of(max_steps=3)).fit(Recorder(budgeted, Outer))
+    stopped.save_checkpoint(tmp_path / "stopped")
+    resumed = fit(Recorder(budgeted, Outer), 1, tmp_path / "stopped", max_steps=1000)
+    assert resumed.seen == model.seen[3:]
 
 
 @both_kinds

@@ -138,6 +138,25 @@ def trainer_of(folder, batches, data=TEXTS, kind=BatchSamplerTrainer, **options)
     return kind(tiny_model(), args, train_dataset=data, train_batch_sampler=batches)
 
 
+def test_batch_normalisation_is_not_cut(tmp_path):
+    trainer = trainer_of(tmp_path, Budget(30))
+    trainer.model.unused = torch.nn.BatchNorm1d(2)
+    with pytest.raises(ValueError, match="batch normalisation"):
+        trainer.train()
+
+
+def test_a_subclass_is_not_overruled_in_silence(tmp_path):
+    class OwnOrder(BatchSamplerTrainer, Plain):
+        def get_test_dataloader(self, test_dataset):
+            return (batch for batch in super().get_test_dataloader(test_dataset))
+
+    trainer = trainer_of(tmp_path, Budget(30), kind=OwnOrder)
+    with pytest.raises(TypeError, match="_get_train_sampler would have no effect"):
+        trainer.train()
+    with pytest.raises(TypeError, match="dataset order"):
+        trainer.predict(TEXTS)
+
+
 def test_neftune_is_refused_where_its_noise_would_change(tmp_path):
     for batches in (Packs(32), Budget(32), lambda data: Loader(data, Packs(32), causal=True)):
         with pytest.raises(ValueError, match=r"neftune_noise_alpha.*unpad"):

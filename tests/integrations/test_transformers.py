@@ -137,6 +137,15 @@ def predictions_are_in_dataset_order(folder):
             assert labels[labels >= 0].tolist()[-len(row) + 1 :] == row[1:]
 
 
+def a_repeated_batch_is_scored_once(folder):
+    def sharded(data):
+        return DistributedBatchSampler(LengthBucketBatchSampler(range(4), [1] * 4, 1))
+
+    trainer = recording(folder, None)
+    trainer.eval_batch_sampler = sharded
+    assert trainer.evaluate([DATASET[0], DATASET[2], DATASET[7], None])["eval_loss"] == 3
+
+
 def metrics_can_be_computed_batch_by_batch(folder):
     def metrics(gathered, compute_result):
         calls.append((gathered.label_ids.tolist(), compute_result))
@@ -207,7 +216,11 @@ def training_after_an_evaluation_is_distributed(folder):
     assert_same_gradient(gradient_from(trainer), expected)
 
 
-ON_TWO = [a_leak_stops_every_rank, training_after_an_evaluation_is_distributed]
+ON_TWO = [
+    a_leak_stops_every_rank,
+    a_repeated_batch_is_scored_once,
+    training_after_an_evaluation_is_distributed,
+]
 
 
 @pytest.mark.parametrize(("check", "size"), cases(ON_ANY_RANKS, 1, 2) + cases(ON_TWO, 2))

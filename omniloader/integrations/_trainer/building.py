@@ -52,7 +52,9 @@ def our_loader(trainer: Any, dataset: Any, batches: Any, training: bool) -> Trai
             collator, loader = _of_policy(trainer, dataset, batches, training)
         else:
             collator, loader = _fitted(trainer, batches)
-        loader = on_ranks(loader.replace() if training else for_evaluation(loader), ranks_of(trainer))
+        loader = on_ranks(
+            loader.replace() if training else for_evaluation(loader), ranks_of(trainer)
+        )
     served = TrainerLoader(loader, trainer.args, sampler)
     trainer._checks.add(collator, served.server)
     if training:
@@ -110,6 +112,11 @@ def _check_step(args: Any, dataset: Any, batches: Batches) -> None:
 
 
 def _of_policy(trainer: Any, dataset: Any, policy: Policy, training: bool) -> tuple[Any, Any]:
+    if training and not type(trainer)._get_train_sampler.__module__.startswith("transformers."):
+        raise TypeError(
+            "a policy draws the samples itself, so your _get_train_sampler would have no effect; "
+            "give its sampler to a Loader, or use the plain trainer with unpad(model)"
+        )
     collator = trl.fitted_collator(trainer.data_collator, policy)
     if not _has_collator(trainer):
         collator = default_collator(policy, **_of_the_model(trainer))

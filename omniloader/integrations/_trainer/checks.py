@@ -24,13 +24,15 @@ _SAMPLES = 8  # enough to hold two different lengths
 _WITHOUT_EFFECT = {
     ("dataloader_in_order", False): "omniloader needs its batches in order",
     ("average_tokens_across_devices", False): "a step's loss is the mean over all processes",
+    ("group_by_length", True): "omniloader orders the samples",
+    ("train_sampling_strategy", "group_by_length"): "omniloader orders the samples",
     ("auto_find_batch_size", True): "if memory runs out, lower the limit and use replan=True",
 }
 
 
 def warn_of_arguments(args: Any) -> None:
     for (name, value), reason in _WITHOUT_EFFECT.items():
-        if getattr(args, name, None) is value:
+        if getattr(args, name, None) == value:
             warnings.warn(f"{name}={value} has no effect: {reason}", stacklevel=3)
 
 

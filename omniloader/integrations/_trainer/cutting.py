@@ -13,6 +13,7 @@ from numbers import Integral
 from typing import Any
 
 import torch
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from omniloader._run.loader import server_of
 from omniloader._samples import seeded
@@ -29,12 +30,17 @@ _KNOWN_HEADS = (
     *("ForSequenceClassification", "ForTokenClassification", "ForMultipleChoice"),
     *("ForAudioClassification", "ForImageClassification", "ForQuestionAnswering"),
 )
-_TOLERANCE, _TOLERANCE_IN_16_BITS = 0.005, 0.04
+_TOLERANCE, _TOLERANCE_IN_16_BITS = 0.005, 0.1  # rounding reached 0.03 in distilgpt2
 _PAIRS = 4
 
 
 def check_loss(trainer: Any, served: TrainerLoader) -> bool:
     """Refuse a loss that changes when it is cut, and return whether the loss is a sum."""
+    if any(isinstance(each, _BatchNorm) and each.training for each in trainer.model.modules()):
+        raise ValueError(
+            "batch normalisation reads a batch as a whole, so cutting a step into micro-batches "
+            "would train another model; use a Loader without step_size"
+        )
     if _is_known(trainer):
         return sums_its_loss(trainer.model)
     is_short = trainer.args.bf16 or trainer.args.fp16 or trainer.args.tf32

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
 
+from omniloader._run.guards import frame
 from omniloader._run.loader import BaseLoader, server_of
 
 _FOR_EVALUATION: dict[str, Any] = {
@@ -36,6 +37,11 @@ class TrainerLoader:
         return length * self._args.gradient_accumulation_steps if has_steps else length
 
     def __iter__(self) -> Iterator[Any]:
+        if frame("transformers.trainer", "evaluation_loop"):
+            raise TypeError(
+                "predictions can be put in dataset order only if evaluation gets the loader that "
+                "BatchSamplerTrainer made; to change the batches, change the collator"
+            )
         is_sampler = self.given_sampler is not None
         server = self.server if is_sampler else server_of(for_evaluation(self.loader))
         with closing(server.batches(server.feed.first_place(self.loader.epoch))) as items:

@@ -86,7 +86,11 @@ class Evaluation:
 
     def __iter__(self) -> Iterator[Any]:
         self._feed.confirm(start := self._feed.first_place(0))
-        items = (item for item in self._served.server.batches(start) if item.value is not None)
+        items = (
+            item
+            for item in self._served.server.batches(start)
+            if item.value is not None and all(name != "repeated" for _, name in item.events)
+        )
         batches = ((item.indices, item.value) for item in items)
         spare: Any = None
         # Reading ahead shows which step is the last, and lets the loader's ranks meet first.
