@@ -7,7 +7,7 @@ import copy
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
-from typing import Any, cast
+from typing import Any
 
 from torch.utils.data import DataLoader, SequentialSampler
 
@@ -78,7 +78,7 @@ class LightningLoader:
         feed, batches, outputs = self._training.feed, self._evaluated or [], list(outputs)
         if feed.size is None:
             raise TypeError("restore_order needs indexed data; let a stream's samples carry ids")
-        check_one_output_each(cast(Any, feed))
+        check_one_output_each(feed)
         if len(outputs) != len(batches):
             raise ValueError(
                 f"outputs must have an item for each of the last evaluation's {len(batches)} "

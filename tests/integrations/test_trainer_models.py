@@ -8,7 +8,7 @@ import torch
 import transformers as hf
 from torch.nn.functional import cross_entropy
 
-from omniloader import Buckets, Budget, DynamicCollator, Keep, Loader, Pad
+from omniloader import Buckets, Budget, DynamicCollator, Keep, Loader, Pad, Shards
 from omniloader.integrations.transformers import BatchSamplerTrainer
 from tests.integrations.trainers import (
     ONE_STEP,
@@ -100,6 +100,12 @@ def test_a_model_that_reads_its_padding_gets_no_mask_and_a_warning(tmp_path, nor
     with pytest.warns(UserWarning, match="padding changes the outputs of Wav2Vec2ForCTC"):
         trainer.evaluate(CLIPS)
     assert not [key for key in keys if key.endswith("mask")]
+
+
+def test_padding_is_checked_on_a_stream_too(tmp_path):
+    trainer = recognizer(tmp_path, "group", Budget(240))
+    with pytest.warns(UserWarning, match="padding changes the outputs of Wav2Vec2ForCTC"):
+        trainer.evaluate(Loader(Shards([CLIPS], iter), Budget(240), "input_values"))
 
 
 def test_augmentation_is_not_taken_for_padding(tmp_path):

@@ -83,8 +83,8 @@ class Checks:
                     "samples, so they would see each other; use Budget, or TokenBudgetBatchSampler"
                 )
             self._due[repr(collator)] = partial(self._check_packs, collator)
-        elif server and server.feed.size is not None and policy != Buckets(1):
-            # Only with indexed data do all ranks try the same samples, as a sharded model needs.
+        elif server and not server.settings.presharded and policy != Buckets(1):
+            # All ranks must try the same samples, or a sharded model could hang.
             self._due[type(collator)] = partial(self._check_padding, server)
 
     def run(self) -> None:
