@@ -49,7 +49,7 @@ class Policy(ABC):
         """Cut one pool of samples into batches.
 
         Args:
-            lengths: The pool's lengths in the epoch's order, as int64 or float64. It is never empty.
+            lengths: The pool's lengths in the epoch's order, as int64 or float64; never empty.
 
         Returns:
             `order`, a permutation of the positions in `lengths`, and `offsets`, rising from 0 to

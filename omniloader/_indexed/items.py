@@ -1,5 +1,6 @@
 """The items of indexed data: its samples, or the pieces that long ones were cut into."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -42,9 +43,7 @@ class DatasetReader:
         if epoch is not None and not self._epoch == getattr(self.dataset, "epoch", epoch) == epoch:
             self.set_epoch(epoch)
         if isinstance(samples[0], tuple):
-            return [
-                None if p[0] in self._withheld else read_piece(self.dataset, *p) for p in samples
-            ]
+            return list(self._pieces(samples))
         found = zip(samples, read_samples(self.dataset, samples), strict=True)
         return [None if index in self._withheld else sample for index, sample in found]
 
@@ -55,6 +54,15 @@ class DatasetReader:
 
     def where(self, index: int) -> str:
         return f"index {index}"
+
+    def _pieces(self, pieces: list[tuple[Any, ...]]) -> Iterator[Any]:
+        # Of a long Hugging Face row, `read_piece` decodes only the piece.
+        is_sliced = hasattr(self.dataset, "column_names")
+        wholes = [i for i, whole, start, stop in pieces if stop - start == whole or not is_sliced]
+        samples = iter(self(wholes, None) if wholes else ())
+        for index, *span in pieces:
+            data = {index: next(samples)} if index in wholes else self.dataset
+            yield read_piece(data, index, *map(int, span))
 
 
 class Cut(NamedTuple):

@@ -82,8 +82,8 @@ class Cursor:
         loaded: The arguments of the `load` that gave that place, if one did.
         asked: The epoch from `set_epoch`, until a loop serves it.
         running: The loops that are open, the innermost last.
-        latest: The loop that was last given an item, looks aside. The next epoch follows its own.
-        ended: The loop that was last innermost when it ended, looks aside.
+        latest: The loop that was last given an item and is no look. The next epoch follows it.
+        ended: Of a batch sampler's nested loops, the last that ended while it held the place.
     """
 
     def __init__(self, feed: Feed) -> None:
@@ -95,7 +95,7 @@ class Cursor:
         self.latest: Loop | None = None
         self.ended: Loop | None = None
         self._events: Counter[Event] = Counter()
-        self._failed_at: tuple[int, int] | None = None
+        self._failed_at: tuple[int, int] | None = None  # an epoch and a position
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy has no iterators, so all its loops have been broken off.

@@ -20,7 +20,7 @@ from zlib import crc32
 import torch.distributed as dist
 
 from omniloader._run.background import Signals
-from omniloader._run.ranks import World
+from omniloader._run.ranks import World, differences
 
 T = TypeVar("T")
 
@@ -70,13 +70,11 @@ class Peers:
             self._store = _prefixed(self._lobby.get(f"for/{self._token}").decode(), self._lobby)
             self._lobby.delete_key(f"for/{self._token}")
         ranks, views = zip(*self.gather((world.rank, dict(settings))), strict=True)
-        for name in settings:
-            values = [view.get(name) for view in views]
-            if any(value != values[0] for value in values):
-                raise ValueError(
-                    f"the ranks differ in {name}: by process, {values}; build, load and iterate "
-                    "the loader in the same way on every rank"
-                )
+        for name, values in differences(views):
+            raise ValueError(
+                f"the ranks differ in {name}: by process, {values}; build, load and iterate "
+                "the loader in the same way on every rank"
+            )
         if len(set(ranks)) < world.num_replicas:
             raise ValueError(
                 f"some batches go to no process: num_replicas is {world.num_replicas}, but the "

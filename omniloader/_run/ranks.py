@@ -1,6 +1,7 @@
 """This process's place among the ranks, and our collectives, which travel on the CPU."""
 
 import os
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -100,6 +101,14 @@ def gather_from_ranks(
     values = [value] * dist.get_world_size(group)
     dist.all_gather_object(values, value, _on_cpu(group or dist.group.WORLD))
     return values
+
+
+def differences(views: Sequence[Mapping[str, Any]]) -> Iterator[tuple[str, list[Any]]]:
+    """Yield each name for which the processes' `views` differ, with all their values."""
+    for name in views[0]:
+        values = [view.get(name) for view in views]
+        if any(value != values[0] for value in values):
+            yield name, values
 
 
 def sum_over_ranks(numbers: list[float], world: World) -> list[float]:

@@ -13,7 +13,13 @@ from omniloader._checks import Array, whole_number_or_none
 from omniloader._core.plan import widened
 from omniloader._core.planner import Grid
 from omniloader._indexed.planning import shared
-from omniloader._run.ranks import check_alone, gather_from_ranks, group_size, resolve_rank
+from omniloader._run.ranks import (
+    check_alone,
+    differences,
+    gather_from_ranks,
+    group_size,
+    resolve_rank,
+)
 from omniloader._state.plans import settings_of
 from omniloader.sampling._loops import SamplerLoops
 from omniloader.sampling.front import BatchSamplerFront, plans_of
@@ -134,11 +140,8 @@ class DistributedBatchSampler(BatchSamplerFront):
             **settings_of(plans.planner),
             "the order (plan checksum)": plans.section(start).digest,
         }
-        views = gather_from_ranks(mine, self.num_replicas)
-        for name in views[0]:
-            values = [view.get(name) for view in views]
-            if any(value != values[0] for value in values):
-                raise RuntimeError(f"the ranks' plans differ in {name}: by rank, {values}")
+        for name, values in differences(gather_from_ranks(mine, self.num_replicas)):
+            raise RuntimeError(f"the ranks' plans differ in {name}: by rank, {values}")
         places = gather_from_ranks((self.num_replicas, self.rank), self.num_replicas)
         for size in {size for size, _ in places}:
             if len({rank for each, rank in places if each == size}) < size:

@@ -117,6 +117,11 @@ def test_getitems_is_used_and_set_epoch_reaches_the_workers(options):
         assert dataset.epoch == epoch
 
 
+def test_pieces_are_read_in_batches_too():
+    loader = Loader(Batched(), Packs(5, oversize="split"), collate_fn=list)
+    assert sum(len(piece["input_ids"]) for piece in flat(loader)) == sum(range(9))
+
+
 @pytest.mark.parametrize("sampler", [None, [0, 1]])
 def test_long_samples_are_split_or_truncated(sampler):
     data = [{"input_ids": [1, 2, 3, 4, 5, 6, 7]}, {"input_ids": [8]}]

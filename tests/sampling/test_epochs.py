@@ -195,6 +195,7 @@ def rest_from(state, build=counted):
     ids=str,
 )
 @pytest.mark.parametrize("sets_epoch", [False, True])
+@pytest.mark.processes
 def test_a_stateful_loader_resumes_the_loop_that_saved_it(options, sets_epoch):
     def run(first_epoch=0, state=None):
         sampler = LengthBucketBatchSampler(RandomSampler(LENGTHS), LENGTHS, 5)
@@ -330,6 +331,7 @@ def test_the_state_of_a_wrapped_sampler_is_refused():
 
 @pytest.mark.parametrize("taken", [2, 5])  # before and after the first snapshot within the epoch
 @pytest.mark.parametrize("grid_size", [None, 2])
+@pytest.mark.processes
 def test_a_loader_cannot_replay_its_batches_on_another_world_size(taken, grid_size):
     def loader(size):
         inner = LengthBucketBatchSampler(ShuffledSampler(24), LENGTHS, 2)

@@ -117,6 +117,7 @@ def test_steps_straddle_windows_so_the_tail_comes_once(policy, window, size, tai
         (24, {"grid_size": 6, "same_group": True}),
     ],
 )
+@pytest.mark.processes
 def test_every_position_resumes_behind_prefetching_workers(window, grid):
     def build():
         inner = windowed(ol.Budget(60), window, 120, group_by=np.arange(500) % 3)
