@@ -186,6 +186,22 @@ def test_samples_that_are_left_out_get_none_and_nothing_moves():
     assert (loader.state_dict(), loader.counts[0]["unreadable"]) == (state, 0)
 
 
+def test_a_stream_with_several_fields_and_samples_without_a_length():
+    def fields(row):
+        return None if row["id"] < 3 else (row["input_ids"], 1)
+
+    loader = Loader(shards(12), Budget((40, 9)), fields, pad_id=0, window=2)
+    with pytest.warns(UserWarning, match="position 0 of shard .* is None"):
+        assert loader.map(lambda batch: batch["id"]) == [None] * 3 + list(range(3, 12))
+    pairs = Loader(Shards([[[1, 2], [3, 4]]], list), Budget(9), lambda ids: ids, pad_id=0)
+    assert pairs.map(sums) == [3, 7]
+
+
+def test_no_progress_bar_goes_into_a_log(capsys):
+    Loader(rows(9), Budget(100), pad_id=0).map(sums)
+    assert capsys.readouterr().err == ""
+
+
 def test_map_says_what_it_cannot_do():
     def never_fits(batch):
         raise torch.OutOfMemoryError

@@ -147,6 +147,9 @@ def test_ranks_without_a_group_share_the_work_and_open_few_shards(tmp_path, size
         assert abs(len(finished(tmp_path / "out")) - before - sum(sizes) / ranks) <= 20
     check_whole(tmp_path / "out", sum(sizes))
     assert opened.total() < len(sizes) + ranks
+    opened.clear()
+    loader_of(Shards(files, read)).map(embed, to=tmp_path / "out", verify=False)
+    assert opened.total() == sizes.count(0)  # a finished shard is not opened again
 
 
 def test_a_restart_tokenizes_only_what_is_missing_and_a_few_to_verify(tmp_path):
@@ -215,7 +218,7 @@ def test_parts_that_do_not_show_a_type_get_the_others(tmp_path):
     loader.map(lambda batch: [values[i] for i in batch], to=tmp_path)
     expected = [{"index": i, "note": None} | row for i, row in enumerate(values)]
     assert pq.read_table(tmp_path).to_pylist() == expected
-    assert len({pq.read_schema(file) for file in tmp_path.iterdir()}) == 1
+    assert len({pq.read_schema(file).remove_metadata() for file in tmp_path.iterdir()}) == 1
 
 
 def test_the_forms_of_outputs(tmp_path):
@@ -270,12 +273,12 @@ def test_a_folder_of_another_job_is_refused(tmp_path, kind):
     (tmp_path / "other").mkdir()
     truncating = Loader(data, Budget(20, oversize="truncate"), pad_id=0, window=10)
     for loader, fn, message in [
-        (loader_of(corpus(tmp_path / "other", kind, 31)), embed, "the data was"),
+        (loader_of(corpus(tmp_path / "other", kind, 31)), embed, "data was"),
         (loader_of(data, window=11), embed, "window"),
         (loader_of(data), lambda b: embed(b) | {"vector": embed(b)["vector"] * 1.01}, "model"),
         (loader_of(data), lambda b: embed(b) | {"id": b["id"] + (b["id"] == 25)}, "model"),
         (loader_of(data), lambda b: embed(b) | {"more": b["id"]}, "model"),
-        *[(truncating, embed, "truncated")] * (kind != "indexed"),
+        *[(truncating, embed, "truncation")] * (kind != "indexed"),
     ]:
         with pytest.raises(ValueError, match=message):
             loader.map(fn, to=out)
@@ -299,6 +302,29 @@ def test_a_read_that_ignores_its_start_is_noticed(tmp_path):
     loader.map(embed, to=tmp_path)
     with pytest.raises(ValueError, match="or from other data"):
         loader.map(embed, to=tmp_path)
+
+
+def test_the_format_by_which_a_later_release_must_know_a_folder(tmp_path):
+    loader_of(rows(12)).map(embed, to=tmp_path / "a")
+    loader_of(Shards([12], rows)).map(embed, to=tmp_path / "b")
+    files = sorted(tmp_path.glob("*/*"))
+    names = ["part-0000000-0000000.parquet", "part-0000000-0000001-last.parquet"]
+    assert [file.name for file in files] == names * 2
+    assert [json.loads(pq.read_schema(file).metadata[b"omniloader"]) for file in files[::2]] == [
+        {
+            "format": 1,
+            "data": "12 samples with checksum c42c2bce",
+            "window": 10,
+            "together": "00dd6543",
+            "truncation": 0,
+        },
+        {
+            "format": 1,
+            "data": "1 shards whose names and sizes have checksum e31ef46f",
+            "window": 10,
+            "truncation": 0,
+        },
+    ]
 
 
 def test_a_url(tmp_path):

@@ -30,8 +30,11 @@ def map_data(
     if to is None and not verify:
         raise ValueError("verify has no effect without to")
     feed, settings, calls = server.feed, server.settings, Calls(server, fn, per_token)
-    is_stream = feed.size is None
-    source = StreamParts(settings) if is_stream else IndexedParts(feed, settings.window, to is None)
+    source = (
+        StreamParts(settings, server.warn)
+        if feed.size is None
+        else IndexedParts(feed, settings.window, at_once=to is None)
+    )
     if to is None:
         return gathered(source, calls)
     needs("pyarrow", "and writing Parquet")

@@ -17,6 +17,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 
+from omniloader.collate._columns import columns_of
 from omniloader.data._remote import located, patiently, without_queries
 from omniloader.loading.mapping._outputs import named
 from omniloader.loading.mapping._parts import Name, Part
@@ -159,7 +160,7 @@ def table_of(part: Part, rows: Mapping[int, Any]) -> pa.Table:
         place = {"index": position} if part.shard_name is None else place
         is_bare = not (row is None or isinstance(row, Mapping | tuple))
         records.append(place | _plain({"output": row} if is_bare else items))
-    return pa.Table.from_struct_array(pa.array(records))
+    return pa.table(columns_of(records))
 
 
 def _plain(value: Any) -> Any:

@@ -8,8 +8,8 @@ from zlib import crc32
 
 import numpy as np
 
-from omniloader._checks import Array, as_lengths
-from omniloader._core.plan import Plan, checksum, even_offsets
+from omniloader._checks import Array, WarnOnce, as_lengths
+from omniloader._core.plan import NO_BATCHES, Plan, checksum, even_offsets
 from omniloader._core.planner import Planner
 from omniloader._core.policies import Buckets, Policy, limits_of
 from omniloader._core.rules import Keys, Rules
@@ -78,9 +78,10 @@ class IndexedParts:
             self._bounds = _between_groups(self._bounds, own.rules.together.at(np.arange(total)))
         self.sizes: Sequence[int] = [1]
         self.identity = {
-            "the data": self._items.digest,
-            "the parts (set by window and together)": checksum("<i8", self._bounds),
-            "the length that samples are truncated to": self._items.cut and self._items.cut.longest,
+            "data": self._items.digest,
+            "window": size,
+            "together": checksum("<i8", self._bounds),
+            "truncation": self._items.cut.longest if self._items.cut else 0,
         }
 
     def parts(self, shard: int, first: int, wanted: Wanted) -> Iterator[Part]:
@@ -107,11 +108,11 @@ class IndexedParts:
 class StreamParts:
     """A stream, in parts of `window` samples. No part spans two shards."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, warn: WarnOnce) -> None:
         if isinstance(settings.data, Mix):
             raise TypeError("a Mix repeats its samples, and has no order; map each of its sources")
         settings.refuse(["presharded"], "with map, which gives each rank its share of the stream")
-        self._settings, self._shards = settings, as_shards(settings.data, False)
+        self._settings, self._shards, self._warn = settings, as_shards(settings.data, False), warn
         self._size, self._limits = settings.window or _LARGEST, limits_of(settings.policy)
         cuts = self._limits.oversize in ("split", "truncate")
         self._longest = self._limits.longest_piece() if cuts else 0
@@ -119,11 +120,9 @@ class StreamParts:
         self.sizes: Sequence[int] = sizes or [1] * len(names)
         digest = crc32(repr((names, sizes)).encode())
         self.identity = {
-            "the data": f"{len(names)} shards whose names and sizes have checksum {digest:08x}",
+            "data": f"{len(names)} shards whose names and sizes have checksum {digest:08x}",
             "window": self._size,
-            "the length that samples are truncated to": self._longest
-            if self._limits.oversize == "truncate"
-            else 0,
+            "truncation": self._longest if self._limits.oversize == "truncate" else 0,
         }
 
     def parts(self, shard: int, first: int, wanted: Wanted) -> Iterator[Part]:
@@ -157,18 +156,28 @@ class StreamParts:
 
         try:
             planner = self._measured(samples)
-            plan = planner.plan(np.arange(len(samples)), 0)
+            readable = np.flatnonzero([each is not None for each in samples])
+            plan = planner.plan(readable, 0) if len(readable) else NO_BATCHES
         except (TypeError, ValueError) as error:
             where = f"in shard {shard}, where index 0 is position {start}"
             raise ValueError(f"{where}: {error}") from error
+        for at in np.setdiff1d(np.arange(len(samples)), plan.indices)[:1]:
+            self._warn(
+                f"the sample at position {start + at} of shard {shard} is None, or is skipped as "
+                "too long; such samples have no output",
+                topic="unreadable",
+            )
         return Part(name, shard, positions, start, planner, plan, job)
 
     def _measured(self, samples: list[Any]) -> Planner:
-        """Return the planner of `samples`, and truncate those that the policy says to."""
+        """Return the planner of `samples`, and truncate them or make them `None` in place."""
         key, group_by, longest = self._settings.length, self._settings.group_by, self._longest
         if key is None:
             key = default_key(next((each for each in samples if each is not None), []))
-        lengths = as_array([measure(key, 0, each, at) for at, each in enumerate(samples)])
+        found = [measure(key, 0, each, at) for at, each in enumerate(samples)]
+        samples[:] = (None if n is None else each for n, each in zip(found, samples, strict=True))
+        # As plain numbers, a few equal lengths in a small part are not taken for fields.
+        lengths = as_array([int(n) if isinstance(n, int) else n for n in found])
         for at in np.flatnonzero(lengths > longest) if longest else ():
             if self._limits.oversize == "split":
                 raise ValueError(_SEVERAL_PIECES)
