@@ -98,6 +98,14 @@ def test_rows_that_are_padded_already(tmp_path, capsys, left, labels, options):
     assert targets == {"class": 8, "targets": 80}.get(labels, 32)
 
 
+def test_the_printed_code_keeps_every_input_of_a_model(tmp_path, capsys):
+    row = {"input_ids": [5, 6], "decoder_input_ids": [7], "pixel_values": [[0.5]], "label": 1}
+    (tmp_path / "a.jsonl").write_text(json.dumps(row | {"url": "x"}))
+    assert main(["tune", str(tmp_path), "--json"]) == 0
+    exec(json.loads(capsys.readouterr().out)["code"], names := {})
+    assert names["data"] == [row]
+
+
 def test_only_a_part_of_a_stream_is_read(tmp_path, capsys):
     (tmp_path / "a.jsonl").write_text('{"input_ids": [1, 2]}\n' * 50 + "not JSON")
     assert main(["tune", str(tmp_path), "--window", "32", "--estimate-from", "50"]) == 0

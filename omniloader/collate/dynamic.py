@@ -20,11 +20,10 @@ from omniloader.collate._masks import (
     supplied_mask,
 )
 from omniloader.collate._sequences import column_of, pad_rules
-from omniloader.collate.functions import pad_collate, unified_collate
 from omniloader.collate.rules import Concat, Keep, Key, Pad, Padded, Rules, Stack, checked_rules
 from omniloader.data.schema import DatasetSchema, TensorSpec, UnifiedSchema
 
-__all__ = ["DynamicCollator", "pad_collate", "unified_collate"]
+__all__ = ["DynamicCollator"]
 
 _NATIVE = NativeLength()
 

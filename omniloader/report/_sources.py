@@ -1,6 +1,7 @@
 """From the command's file to its lengths, and to the code that loads it."""
 
 import os
+import re
 from argparse import Namespace
 from collections.abc import Iterator
 from itertools import chain, islice
@@ -21,8 +22,10 @@ from omniloader.report._workload import stream_sample
 from omniloader.report.reading import read_lengths
 from omniloader.streaming.sources import Shards
 
-_CAUSAL = "# For a model that predicts the next token, give the loader causal=True."
-_PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "position_ids", *LOSS_MASKS)
+_CAUSAL = "# Use your model's pad_id, and add causal=True if it predicts the next token."
+_TYPES = ("token_type_ids", "mm_token_type_ids")
+_PER_TOKEN = ("input_ids", "attention_mask", "position_ids", "shift_labels", *_TYPES, *LOSS_MASKS)
+_is_for_models = re.compile(r"labels?$|decoder_|pixel_|\w+_grid_thw$").match
 _UNPADDED = """
 def unpadded(row):
     real = [at for at, flag in enumerate(row["attention_mask"]) if flag]
@@ -49,7 +52,7 @@ def read_source(args: Namespace) -> tuple[Array, Data]:
     _refuse(args, "a file without --tokenizer or --dtype", "eos")
     if args.field in (None, ["input_ids"]) and "input_ids" in (keys := _keys(args.file)):
         _refuse(args, "a corpus", "header", "decimal")
-        return _tokenized(args, [key for key in keys if key in (*_PER_TOKEN, "label", "labels")])
+        return _tokenized(args, [key for key in keys if key in _PER_TOKEN or _is_for_models(key)])
     field = args.field[0] if args.field and len(args.field) == 1 else args.field
     options = {"field": field, "header": args.header, "decimal": args.decimal}
     line = f"lengths = {call('read_lengths', args.file, **options)}"
