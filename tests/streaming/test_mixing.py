@@ -213,9 +213,8 @@ def tokens_from(batches, *origin):
         ({"weights": [3, 3, 4], "c": corpus("c")}, ["c"], 0.4),
         ({"weights": [0, 1]}, ["b"], 1),
         ({"weights": lambda _: [1, 9]}, ["b"], 0.9),
-        ({"weights": [1, 0], "a": corpus("a", 9)}, ["a", 8], 0.1),
     ],
-    ids=["a source", "weights", "a schedule", "a shard"],
+    ids=["a source", "weights", "a schedule"],
 )
 def test_a_change_takes_effect_where_training_is(change, origin, share, lanes):
     first = run([1, 1])
@@ -227,6 +226,13 @@ def test_a_change_takes_effect_where_training_is(change, origin, share, lanes):
         share, abs=0.02
     )
     assert tokens_from(head + rest).sum() == pytest.approx(TOTAL, rel=0.01)
+
+
+def test_an_added_shard_is_read_though_the_window_held_the_whole_run():
+    first, second = run([1, 1], a=corpus("a", 2)), run([1, 1], a=corpus("a", 3))
+    list(islice(first, 80))
+    second.load_state_dict(first.state_dict(), data_changed=True)
+    assert tokens_from(second, "a", 2).sum() >= 0.95 * sum(LENGTHS[2::8])
 
 
 def test_a_lower_total_and_another_schedule_take_effect_too():
