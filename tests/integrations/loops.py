@@ -118,12 +118,12 @@ def count_syncs(model):
     return syncs
 
 
-def train(run, loader, save=None, load=None, peek=False, **options):
+def train(run, loader, save=None, load=None, look=False, **options):
     loader, seen = run.wrap(loader, **options), []
     if load:
         run.load(load)
     for epoch in range(loader.epoch, EPOCHS):
-        if peek:
+        if look:
             next(iter(loader))
         for batch in loader:
             seen.append((epoch, batch["labels"].tolist()))
@@ -143,7 +143,7 @@ def check_resumes(start, folder):
         check_whole(unbroken, EPOCHS)
         one = sum(epoch == 0 for epoch, _ in unbroken)
         for point in ("1-batch", f"{one}-batch", f"{one}-epoch", f"{one + 2}-batch"):
-            resumed = train(start(), make(), load=folder / name / point, peek=point != "1-batch")
+            resumed = train(start(), make(), load=folder / name / point, look=point != "1-batch")
             assert resumed == unbroken[int(point.split("-")[0]) :], (name, point)
 
 

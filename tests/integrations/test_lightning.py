@@ -525,17 +525,17 @@ def test_overfit_batches_are_the_same_in_every_epoch(make):
 
 
 @both_kinds
-def test_peeks_and_the_sanity_check_change_nothing(tmp_path, make):
-    class Peeking(Recorder):
+def test_looks_and_the_sanity_check_change_nothing(tmp_path, make):
+    class Looking(Recorder):
         def on_train_batch_start(self, *_):
             next(iter(self.trainer.train_dataloader))
 
         on_train_start = on_train_epoch_start = on_train_batch_start
 
     plain = fit(Recorder(make), save=tmp_path)
-    peeking = fit(Peeking(make), num_sanity_val_steps=2)
-    assert (peeking.steps, peeking.validated[1:]) == (plain.steps, plain.validated)
-    assert fit(Peeking(make), 1, tmp_path / "2-batch").steps == plain.steps[2:]
+    looking = fit(Looking(make), num_sanity_val_steps=2)
+    assert (looking.steps, looking.validated[1:]) == (plain.steps, plain.validated)
+    assert fit(Looking(make), 1, tmp_path / "2-batch").steps == plain.steps[2:]
 
 
 @pytest.mark.parametrize("make", [*KINDS.values(), mix])

@@ -163,19 +163,19 @@ def streams_train_and_resume(folder):
     check_resumes(folder / "mix", mixed, steps=(1, 9), max_steps=14)
 
 
-class Peek(TrainerCallback):
+class Look(TrainerCallback):
     def on_train_begin(self, args, state, control, train_dataloader, **kwargs):
         assert len(next(iter(train_dataloader))["labels"])
 
     on_epoch_begin = on_step_end = on_train_begin
 
 
-def peeks_move_nothing(folder):
+def looks_move_nothing(folder):
     for build in (varying, stream, stepped):
         plain, log = run(folder, build(), max_steps=11)
-        peeking = {"callbacks": [Peek()] if process() == 0 else [], "max_steps": 11}
-        assert run(folder, build(), **peeking, **SAVING)[0].model.seen == plain.model.seen
-        resumed, _ = run(folder, build(), folder / "checkpoint-2", **peeking)
+        looking = {"callbacks": [Look()] if process() == 0 else [], "max_steps": 11}
+        assert run(folder, build(), **looking, **SAVING)[0].model.seen == plain.model.seen
+        resumed, _ = run(folder, build(), folder / "checkpoint-2", **looking)
         assert resumed.model.seen == plain.model.seen[log.steps[1] :]
 
 
@@ -272,7 +272,7 @@ ON_ANY_RANKS = [
     a_varying_count_needs_no_num_batches,
     every_epoch_is_evaluated_and_saved,
     streams_train_and_resume,
-    peeks_move_nothing,
+    looks_move_nothing,
     another_sampler_is_refused_or_replanned,
     released_checkpoints_finish_their_epoch,
     released_places_load,

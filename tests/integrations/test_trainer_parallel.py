@@ -97,6 +97,22 @@ def tensor_and_data_parallelism(folder):
         assert_same_gradient(weights(whole) - after, gradient)
 
 
+class OwnLoss(BatchSamplerTrainer):
+    def compute_loss(self, model, inputs, *args, **kwargs):
+        return super().compute_loss(model, inputs, *args, **kwargs)
+
+
+def a_sharded_models_loss_is_checked(folder):
+    whole, model = tiny_model(), sharded(folder)
+    trainer = trainer_of(folder, model, Packs(32), OwnLoss, **WHOLE_EPOCH)
+    trainer.train()
+    after = torch.cat([each.full_tensor().flatten() for each in model.parameters()])
+    assert_same_gradient(weights(whole) - after, gradient_of(run_apart(whole)[1], whole))
+    trainer.count_targets = lambda inputs: 1
+    with pytest.raises(ValueError, match="count_targets"):
+        trainer.train()
+
+
 def peers_count_their_targets_once(folder):
     for batches in (packs, Packs(32)):
         model = tiny_model()
@@ -140,7 +156,8 @@ def context_parallelism_refuses_packs(folder):
 
 
 CHECKS = [
-    *[tensor_and_data_parallelism] * IS_RECENT,  # older releases cannot shard so on a CPU
+    # Older releases cannot shard so on a CPU.
+    *[tensor_and_data_parallelism, a_sharded_models_loss_is_checked] * IS_RECENT,
     peers_count_their_targets_once,
     peers_resume_together,
     sharding_that_parts_peers_is_refused,

@@ -120,6 +120,19 @@ def test_count_targets_makes_it_right(tmp_path, size):
     on_processes(size, count_targets_makes_it_right, tmp_path)
 
 
+def test_a_loss_function_divides_by_the_plain_trainers_count(tmp_path):
+    def loss(outputs, labels, num_items_in_batch):
+        return (outputs.logits - labels).square().sum() / num_items_in_batch
+
+    data = [{"input_ids": row, "labels": [0.5, len(row), 0.0]} for row in ROWS]
+    given = arguments(tmp_path, **ONE_STEP, gradient_accumulation_steps=2), pad_classes, data
+    plain = Plain(classifier(), *given, compute_loss_func=loss)
+    trainer = BatchSamplerTrainer(
+        classifier(), *given, compute_loss_func=loss, train_batch_sampler=Budget(30)
+    )
+    assert_same_gradient(gradient_from(trainer), gradient_from(plain))
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_mean_passes_without_a_word_and_a_random_loss_with_one(tmp_path, dtype):
     def train(loss):

@@ -91,7 +91,7 @@ def _batches_of(dataset: Any, batches: Any) -> Batches:
 
 
 def _check_step(args: Any, dataset: Any, batches: Batches) -> None:
-    """Pass over none of the Trainer's arguments for the size of a step in silence."""
+    """Refuse, or warn of, an argument for the size of a step that would have no effect."""
     given = batches.arguments if isinstance(batches, BaseLoader) else {}
     if args.gradient_accumulation_steps > 1 and any(map(given.get, ("step_size", "step_tokens"))):
         raise ValueError(

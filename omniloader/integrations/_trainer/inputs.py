@@ -129,7 +129,7 @@ def model_inputs(collator: OurCollator, trainer: Any) -> ModelInputs:
 
 
 def has_own_loss(trainer: Any) -> bool:
-    return not type(trainer).compute_loss.__module__.startswith(("transformers.", "trl."))
+    return not trainer.compute_loss.__module__.startswith(("transformers.", "trl."))
 
 
 def pad_id_of(trainer: Any) -> int:

@@ -52,8 +52,9 @@ def num_items(trainer: Any, batch: Any) -> Tensor | None:
     device = trainer.args.device
     if trainer._get_num_items_in_batch([batch], device) is None:
         return None
-    count = float(trainer.count_targets(batch)) or 1.0
-    return torch.full((), count / parallel_size(trainer, "cp"), device=device)
+    labels = batch["labels"]
+    count = labels.numel() if labels.is_floating_point() else count_targets(trainer.model, batch)
+    return torch.full((), max(int(count), 1) / parallel_size(trainer, "cp"), device=device)
 
 
 def _is_ctc(model: Any) -> bool:

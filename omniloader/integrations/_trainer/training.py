@@ -101,6 +101,8 @@ class TrainerRun(ExitStack):
         if not pairs and not trainer.is_deepspeed_enabled:  # the plain Trainer steps on zeros
             for parameter in filter(lambda each: each.requires_grad, trainer.model.parameters()):
                 parameter.grad = torch.zeros_like(parameter)
+            # A gradient scaler must have scaled a loss before its first step.
+            trainer.accelerator.backward(torch.zeros((), device=device, requires_grad=True))
         return [*[empty] * (size - 1), last], None
 
     def _train(self, own: Callable[..., Tensor], model: Any, carrier: _Carrier, _: None) -> Tensor:
