@@ -14,10 +14,11 @@ from omniloader.streaming._batching import Batches
 from omniloader.streaming._checking import sample_checks, still_needed, verify
 from omniloader.streaming._mixing import Mixer
 from omniloader.streaming._place import Report
+from omniloader.streaming._reading import Chunk
 from omniloader.streaming._setup import Setup
 from omniloader.streaming._windows import NAME, Window
 
-_MOST_LEFT_OUT = 1_000_000  # samples in a row; an endless source of them would never give a batch
+_MOST_LEFT_OUT = 1_000_000  # of a lane's first samples; an endless source might never give a batch
 
 
 class Lane:
@@ -29,13 +30,10 @@ class Lane:
     """
 
     def __init__(self, setup: Setup, mixer: Mixer, progress: Progress) -> None:
-        self.number, self.mixer, self.totals = (
-            int(progress.totals["lane"][0]),
-            mixer,
-            progress.totals,
-        )
+        self.mixer, self.totals = mixer, progress.totals
+        self.number = int(self.totals["lane"][0])
         self.notices: dict[str, str] = {}
-        self._setup, self._left_out_in_a_row = setup, 0
+        self._setup, self._read_at_first = setup, 0
         self._checks = still_needed(progress.checks, progress.held, progress.parts)
         self._window = self._fitting(self._read_again(progress))
 
@@ -58,14 +56,10 @@ class Lane:
             names = zip(*chunk[:3], chunk.lengths, strict=True)
             self._count_unreadable([name for *name, length in names if length is None])
         new = Window.of(chunk)
-        if callable(self._setup.length) and not self.totals["samples"].any():
-            as_array(chunk.lengths)  # which refuses short lists that may be meant as fields
         self._checks = stacked([self._checks, sample_checks(new, self.number, self._setup)])
-        self._window += (new := self._fitting(new))
-        self._left_out_in_a_row = 0 if new else self._left_out_in_a_row + len(chunk.samples)
-        if self._left_out_in_a_row > _MOST_LEFT_OUT:
-            cause = " ".join(self.notices.values())
-            raise ValueError(f"over {_MOST_LEFT_OUT:,} samples in a row were left out: {cause}")
+        self._window += self._fitting(new)
+        if not self.totals["samples"].any():
+            self._check_beginning(chunk)
 
     def cut(self, seed: int | None) -> Batches:
         batches = Batches(self._window, self._setup, seed, self.mixer.is_exhausted)
@@ -91,6 +85,17 @@ class Lane:
         parts = np.array(self.mixer.write(self.totals), PART)
         self._checks = still_needed(self._checks, held, parts)
         return Report(self.totals.copy(), parts, rows, self._checks), jobs
+
+    def _check_beginning(self, chunk: Chunk) -> None:
+        """Refuse short lists that may be meant as fields, and a source of nothing to serve."""
+        if callable(self._setup.length):
+            as_array(chunk.lengths)
+        self._read_at_first += len(chunk.samples)
+        if self._read_at_first > _MOST_LEFT_OUT and not self._window:
+            raise ValueError(
+                f"a lane's first {_MOST_LEFT_OUT:,} samples were all left out: "
+                f"{' '.join(self.notices.values())} If that is meant, leave them out in `read`."
+            )
 
     def _returned(self) -> dict[int, Iterator[float]]:
         """Return the tokens of each source's samples that were put back. Each is drawn by asking.

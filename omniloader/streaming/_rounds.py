@@ -102,11 +102,7 @@ class _Planner:
     def next(self, redraw: bool = False) -> Planned:
         """Return the next round. To `redraw` is to make a `Mix` go on from where training is."""
         if redraw:
-            for lane in self._own.values():
-                lane.put_back(self._served)
-            totals, parts, held, checks = (each.copy() for each in self._before())
-            totals["drawn"], held["age"] = self._served * (totals["source"] == 0), PUT_BACK
-            self._before = partial(Progress, totals, parts, held, checks)
+            self._put_back()
         batches, sharings, is_last = self._share_out()
         setup, lanes, first = self._setup, self._own.values(), self._step
         steps = sum(each.steps for each in sharings)
@@ -116,10 +112,7 @@ class _Planner:
         served = [lane.serve(batches[i], first, steps, is_last) for i, lane in self._own.items()]
         report = Report(*map(stacked, zip(*(report for report, _ in served), strict=True)))
         jobs, pieces = self._exchange([*chain(*(j for _, j in served))], report, steps, channel)
-        if is_last and setup.lanes.talks:  # a lane without a batch must take its step all the same
-            slots = product(range(first, first + steps), setup.lanes.own)
-            empty = {step * MOST_LANES + lane for step, lane in slots} - {j.number for j in jobs}
-            jobs += [Job(number, [], [], 0) for number in empty]
+        jobs += self._empty_jobs(jobs, steps) if is_last and setup.lanes.talks else []
         jobs.sort(key=lambda job: job.number)
 
         left_out = sum(self._own[i].left_out(batches[i]) for i in batches) if is_last else 0
@@ -137,6 +130,19 @@ class _Planner:
         notices = {kind: text for lane in lanes for kind, text in lane.notices.items()}
         return Planned(this, jobs, sum(counts), notices)
 
+    def _put_back(self) -> None:
+        for lane in self._own.values():
+            lane.put_back(self._served)
+        totals, parts, held, checks = (each.copy() for each in self._before())
+        totals["drawn"], held["age"] = self._served * (totals["source"] == 0), PUT_BACK
+        self._before = partial(Progress, totals, parts, held, checks)
+
+    def _empty_jobs(self, jobs: Sequence[Job], steps: int) -> list[Job]:
+        """A lane that has no batch for a step must take it all the same, as the others wait."""
+        slots = product(range(self._step, self._step + steps), self._setup.lanes.own)
+        numbers = {step * MOST_LANES + lane for step, lane in slots} - {job.number for job in jobs}
+        return [Job(number, [], [], 0) for number in numbers]
+
     def _own_served(self) -> list[float]:
         return [lane.mixer.drawn - lane.held_tokens for lane in self._own.values()]
 
@@ -150,9 +156,8 @@ class _Planner:
                 lane.read(*wanted[i], self._served)
                 purpose = f"window of lane {lane.number} at step {self._step}"
                 batches[i] = lane.cut(setup.seed_for(self._epoch, purpose))
-            everyones = list(
-                chain(*self._peers.gather([each.offer() for each in batches.values()]))
-            )
+            offers = [each.offer() for each in batches.values()]
+            everyones = list(chain(*self._peers.gather(offers)))
             sharings, is_last = share_out(everyones, setup)
             if sharings or is_last:
                 return batches, sharings, is_last

@@ -61,6 +61,8 @@ class Mix:
 
     def shares(self, tokens: float) -> list[float]:
         """Return the sources' shares, which sum to 1, after `tokens` tokens."""
+        if self.total_tokens:  # lanes may run past the end, where a schedule need not be defined
+            tokens = min(tokens, max(self.total_tokens - 1, 0))
         weights: Any = self.weights(tokens) if callable(self.weights) else self.weights
         if isinstance(weights, Mapping):
             if weights.keys() != self.sources.keys():

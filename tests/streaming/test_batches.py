@@ -147,7 +147,7 @@ def test_an_endless_stream_with_nothing_to_learn_is_an_error_and_not_a_hang(monk
     with pytest.warns(UserWarning, match="target"), pytest.raises(ValueError, match="mask"):
         next(loader.steps("next_tokens"))
     monkeypatch.setattr("omniloader.streaming._lane._MOST_LEFT_OUT", 100)
-    with pytest.raises(ValueError, match=r"in a row were left out: the sample at .* is None"):
+    with pytest.raises(ValueError, match=r"were all left out: the sample at .* is None"):
         next(iter(stream(Shards([0], lambda _: repeat(None)))))
 
 

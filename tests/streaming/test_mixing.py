@@ -276,6 +276,6 @@ def test_a_schedule_is_not_shuffled_away(policy, total):
 
 
 def test_a_gradual_schedule_is_followed():
-    batches = list(run(lambda n: [TOTAL - min(n, TOTAL), n]))
+    batches = list(run(lambda n: [TOTAL - n, n]))
     done = tokens_from(batches).cumsum() / TOTAL
     assert abs(tokens_from(batches, "b").cumsum() / TOTAL - done**2 / 2).max() < 0.01
