@@ -22,7 +22,7 @@ def call(name: str, *values: Any, **options: Any) -> str:
     return f"{name}({', '.join([*map(repr, values), *_keywords(options)])})"
 
 
-def stand_in(line: str, names: list[str], is_stream: bool) -> Data:
+def stand_in(line: str, names: list[str], is_stream: bool, has_fields: bool) -> Data:
     """Return indices in place of the samples, where `line` gives only their `lengths`."""
     lines = [
         line,
@@ -31,7 +31,8 @@ def stand_in(line: str, names: list[str], is_stream: bool) -> Data:
     if not is_stream:
         return Data([*lines, "data = range(len(lengths))"], names, ["lengths", "collate_fn=list"])
     lines.append("data = Shards([range(len(lengths))], iter)")
-    return Data(lines, [*names, "Shards"], ["lambda i: lengths[i]", "collate_fn=list"])
+    length = "tuple(lengths[i])" if has_fields else "lengths[i]"
+    return Data(lines, [*names, "Shards"], [f"lambda i: {length}", "collate_fn=list"])
 
 
 def python_for(setting: Setting, workload: Workload, data: Data) -> str:

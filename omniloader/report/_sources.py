@@ -56,7 +56,8 @@ def read_source(args: Namespace) -> tuple[Array, Data]:
     field = args.field[0] if args.field and len(args.field) == 1 else args.field
     options = {"field": field, "header": args.header, "decimal": args.decimal}
     line = f"lengths = {call('read_lengths', args.file, **options)}"
-    return read_lengths(args.file, **options), stand_in(line, ["read_lengths"], bool(args.window))
+    lengths = read_lengths(args.file, **options)
+    return lengths, stand_in(line, ["read_lengths"], bool(args.window), lengths.ndim > 1)
 
 
 def _texts(args: Namespace) -> tuple[Array, Data]:

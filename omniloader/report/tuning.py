@@ -61,7 +61,8 @@ def tune(
     workload = Workload.of(
         lengths, batch_size, max_tokens, step_size, ranks, seed, quadratic, window, estimate_from
     )
-    return compare(workload, stand_in("# lengths is what you passed to tune().", [], bool(window)))
+    line = "# lengths is what you passed to tune()."
+    return compare(workload, stand_in(line, [], bool(window), workload.lengths.ndim > 1))
 
 
 def compare(workload: Workload, data: Data) -> TuneResult:

@@ -74,6 +74,8 @@ def test_a_row_for_each_sample_in_order(tmp_path, kind, workers):
 
 def logged_job(folder, kind, budget, log):
     def slowly(batch):
+        if len(batch["id"]) > 5:
+            raise MemoryError
         with open(log, "a") as file:
             file.write(" ".join(map(str, batch["id"].tolist())) + " ")
         time.sleep(0.002 * (1 + 2 * dist.get_rank()))
