@@ -1,4 +1,4 @@
-"""Cutting a long sample into pieces, for streams and `ChunkedDataset` alike."""
+"""Cutting a long sample into pieces, for streams and indexed data alike."""
 
 import re
 from collections.abc import Mapping
@@ -15,17 +15,15 @@ _names_words = re.compile(r"(^|_)(te?xt|transcri|sentence|caption|translation)")
 
 def read_piece(dataset: Any, index: int, length: int, start: int, stop: int) -> Any:
     """Return a piece of the sample at `index`. Of a Hugging Face row, only that part is decoded."""
-    if (start, stop) == (0, length):
-        return dataset[index]
-    if (piece := sliced_row(dataset, index, length, start, stop)) is not None:
+    is_whole = (start, stop) == (0, length)
+    if not is_whole and (piece := sliced_row(dataset, index, length, start, stop)) is not None:
         if "position_ids" in piece:
             first = sliced_row(dataset, index, length, 0, 1)["position_ids"][0]
             piece["position_ids"] = _restarted(piece["position_ids"], first)
         return piece
-    if (sample := dataset[index]) is None:
-        return None
+    sample = dataset[index]
     try:
-        return cut_piece(sample, length, start, stop)
+        return sample if is_whole or sample is None else cut_piece(sample, length, start, stop)
     except ValueError as error:
         raise ValueError(f"at index {index}, {error}") from None
 
@@ -65,9 +63,7 @@ def cut_piece(sample: Any, length: int, start: int, stop: int, key: str | int | 
         piece = cut(sample, None, all_text)
         if found:
             if start and kept:
-                _refuse_targets(
-                    kept, "input_ids" not in found and any(map(_is_signal, found.values()))
-                )
+                _refuse_targets(found, kept)
             return piece
     raise ValueError(
         f"the sample holds no sequence of its length, {length}, so it cannot be cut; if the data "
@@ -75,17 +71,14 @@ def cut_piece(sample: Any, length: int, start: int, stop: int, key: str | int | 
     )
 
 
-def _is_signal(values: Any) -> bool:
-    """Whether a sequence is audio or features, and not tokens."""
-    return bool(re.search(r"float|\bint16", _type_of(values)))
-
-
 def _type_of(values: Any) -> str:
     return str(values.dtype if hasattr(values, "dtype") else np.asarray(values[:1]).dtype)
 
 
-def _refuse_targets(kept: dict[Any, Any], is_signal: bool) -> None:
+def _refuse_targets(cut: dict[Any, Any], kept: dict[Any, Any]) -> None:
     """Ids, classes and the text that tokens were made from may go into every piece."""
+    types = " ".join(map(_type_of, cut.values()))
+    is_signal = "input_ids" not in cut and re.search(r"float|\bint16", types)  # audio, not tokens
     for name, value in kept.items():
         is_target: object
         if isinstance(value, str | bytes):

@@ -74,6 +74,8 @@ def _read_text(file: File, start: int, _: Choose) -> Iterator[Any]:
 def _read_csv(file: File, start: int, _: Choose) -> Iterator[Any]:
     """As in `datasets`, pandas reads it, and the first rows decide which columns are text."""
     pandas, header = needs("pandas", "CSV"), next(filter(str.strip, _lines(file)), "")
+    if not header:
+        return
     options = {"sep": max("\t" if endings(file.path)[0] == ".tsv" else ",;\t", key=header.count)}
     with file.open() as data:
         head = pandas.read_csv(data, nrows=_CSV_ROWS, low_memory=False, **options)

@@ -28,7 +28,7 @@ _PACKAGES = {"fsspec": "'fsspec[http]'", "pyarrow.ipc": "pyarrow", "pyarrow.parq
 # Classes of Python, aiohttp, urllib3, requests, httpx and botocore. None has to be imported.
 _is_passing_class = re.compile(
     r"(Client|Server)?Connection\w*Error|\w*Timeout(Error)?|ClientPayloadError|IncompleteRead\w*"
-    r"|ProtocolError|TransportError|HTTPClientError|gaierror"
+    r"|ProtocolError|ChunkedEncodingError|TransportError|HTTPClientError|gaierror"
 ).fullmatch
 # Some clients show a URL without its scheme and host.
 _QUERY = re.compile(r"""(?:(https?://[^\s?"']*)\?|\?(?=[\w.-]+=))[^\s"']+""")
@@ -99,7 +99,7 @@ def _is_passing(error: BaseException) -> bool:
         if isinstance(reply, dict):  # botocore's
             status = reply.get("ResponseMetadata", {}).get("HTTPStatusCode")
         if isinstance(status, int):
-            return status in (408, 429, 500, 502, 503, 504)
+            return status in (408, 429) or status >= 500
         if any(_is_passing_class(kind.__name__) for kind in type(cause).__mro__):
             return "certificate" not in str(cause)
     return False
@@ -127,9 +127,17 @@ def _log(state: Any) -> None:
     )
 
 
+@cache
+def _survive_forks(reset: Callable[[], None]) -> None:
+    """In fsspec 2025.3, a forked reader would wait for a thread that only its parent has."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=reset)
+
+
 def located(url: str) -> tuple[Any, str]:
     """Return a URL's fsspec file system, and its path there."""
     fsspec, url = needs("fsspec", "a URL"), url.removeprefix(CACHED)
+    _survive_forks(import_module("fsspec.asyn").reset_lock)
     system, name = fsspec.url_to_fs(url)
     if url.startswith(("http://", "https://")):
         # aiohttp would end any request after 300 s. Only a silent server is a fault.

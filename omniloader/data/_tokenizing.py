@@ -34,9 +34,9 @@ class Tokenizing:
     ) -> None:
         self._encoder = _Encoder(tokenizer, eos)
         if assistant_only and not (
-            self._encoder.is_fast and getattr(tokenizer, "chat_template", 0)
+            self._encoder.has_offsets and getattr(tokenizer, "chat_template", 0)
         ):
-            raise ValueError("assistant_only needs a fast tokenizer with a chat template")
+            raise ValueError("assistant_only needs a tokenizer with a chat template and offsets")
         self._text, self._columns, self._assistant_only = text, columns, assistant_only
         self._template = Template(tokenizer, assistant_only, from_arrow)
 
@@ -158,8 +158,8 @@ class _Encoder:
         elif hasattr(backend, "encode_batch_fast"):
             self._splits_special |= backend.encode_special_tokens
             backend = _plain_copy(backend)
-        self._is_compiled = type(backend).__name__ == "CompiledTokenizer"
-        self.is_fast = self._is_compiled or hasattr(backend, "encode_batch_fast")
+        self.has_offsets = hasattr(backend, "encode_batch_fast")
+        self.is_fast = self.has_offsets or type(backend).__name__ == "CompiledTokenizer"
         if not (self.is_fast or callable(tokenizer)):
             raise TypeError(
                 "tokenize must be a tokenizer, or a function from a list of texts to their lists "
@@ -201,7 +201,7 @@ class _Encoder:
         self, texts: list[str], add_special_tokens: bool, with_offsets: bool = False
     ) -> Any:
         backend, options = self._tokenizer, {"add_special_tokens": add_special_tokens}
-        if self._is_compiled:
+        if not self.has_offsets:  # a compiled one
             return backend.encode_batch(texts, padding=None, truncation=None, **options)
         if self._splits_special and not backend.encode_special_tokens:
             backend.encode_special_tokens = True  # copying and pickling lose it

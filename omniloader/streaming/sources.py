@@ -52,9 +52,9 @@ class Shards:
         names: A different string for each shard, by which a state knows it.
 
     Examples:
-        >>> from omniloader import Buckets, StreamLoader
+        >>> from omniloader import Buckets, Loader
         >>> shards = Shards(["a b", "c d"], str.split)
-        >>> list(StreamLoader(shards, Buckets(2), len, shuffle=False))
+        >>> list(Loader(shards, Buckets(2), len, shuffle=False, collate_fn=list))
         [['a', 'c'], ['b', 'd']]
     """
 

@@ -150,8 +150,9 @@ def test_text_and_tables_read_the_same_however_they_were_saved(tmp_path, name, c
 def test_a_tables_text_stays_text_and_its_columns_never_shift(tmp_path, monkeypatch):
     monkeypatch.setattr("omniloader.data._formats._CSV_ROWS", 2)
     (tmp_path / "a.csv").write_text("id,text\n1,a\n2,b\n3,007\n")
+    (tmp_path / "b.csv").touch()  # as Spark writes an empty part
     assert samples(Shards(tmp_path), 2) == [{"id": 3, "text": "007"}]
-    for rows in ("1,a,b\n", "1,a\n2,b\n3,c,d\n"):
+    for rows in ("1,a,b\n", "1,a\n2,b\n3,c\n4,d,e\n"):
         (tmp_path / "a.csv").write_text("id,text\n" + rows)
         with pytest.raises(RuntimeError, match=r"a\.csv.*(more cells|Expected 2 fields)"):
             list(Shards(tmp_path))

@@ -31,9 +31,11 @@ def words():
 
 def test_a_text_that_has_its_start_or_end_token_gets_no_second():
     tokenizer = words()
-    tokenizer.post_processor = processors.TemplateProcessing(
-        "start $A end", special_tokens=[("start", 3), ("end", 0)]
-    )
+    if hasattr(tokenizer, "compile"):  # since tokenizers 1.0
+        frame = processors.TemplateProcessing([{"ids": [3]}, {"seq": "A"}, {"ids": [0]}])
+    else:
+        frame = processors.BertProcessing(("end", 0), ("start", 3))
+    tokenizer.post_processor = frame
     found = tokenized(["a a", "start a a", "start a a end"], tokenize=tokenizer, eos=0)
     assert found == [{"input_ids": [3, 1, 1, 0]}] * 3
 
