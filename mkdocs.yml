@@ -29,9 +29,11 @@ nav:
   - index.md
   - loader.md
   - steps.md
+  - unpad.md
   - choosing.md
   - Recipes:
       - recipes/fine-tune.md
+      - recipes/preferences.md
       - recipes/packing.md
       - recipes/pretrain.md
       - recipes/speech.md

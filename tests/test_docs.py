@@ -11,7 +11,7 @@ from tests.helpers import ROOT, run_page
 PAGES = [
     page
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
-    if "```python" in page.read_text()
+    if "```python" in page.read_text() and page.name != "unpad.md"
 ]
 
 

@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from omniloader._checks import Array
 from omniloader._core.trees import branch_tokens, padded_groups
 
-_HAS_VARLEN = torch.__version__ >= "2.13"  # with windows and grouped heads
+_IS_RECENT = torch.__version__ >= "2.13"  # its kernels take windows and grouped heads
 
 
 class _Group(NamedTuple):
@@ -55,7 +55,10 @@ class Branches:
         # The backward pass of split is one copy. That of a slice fills a whole row for each group.
         qs = q.index_select(0, queries).split([each.size * each.queries for each in groups])
         k, v = (x.index_select(0, keys) for x in (k, v))
-        if k.shape[1] != q.shape[1]:  # the kernels that take a mask do not take grouped heads
+        options: Any = {"scale": scale}
+        if _IS_RECENT and q.is_cpu:
+            options["enable_gqa"] = True
+        elif k.shape[1] != q.shape[1]:  # a GPU's kernels for masks do not take grouped heads
             k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
         ks, vs = (x.split([each.size * each.keys for each in groups]) for x in (k, v))
         outputs = []
@@ -63,7 +66,7 @@ class Branches:
             query, key, value = (x.unflatten(0, (group.size, -1)).transpose(1, 2) for x in parts)
             mask = _mask(group)
             output = scaled_dot_product_attention(
-                query, key, value, mask, dropout, is_causal=causal and mask is None, scale=scale
+                query, key, value, mask, dropout, is_causal=causal and mask is None, **options
             )
             outputs.append(output.transpose(1, 2).flatten(0, 1))
         return torch.cat(outputs).index_select(0, slots)
@@ -140,7 +143,7 @@ def _mask(group: _Group) -> Tensor | None:
 def _fits_varlen(q: Tensor, v: Tensor, dropout: float) -> bool:
     """Say whether torch's variable-length kernel, which is flash attention, takes these."""
     return (
-        _HAS_VARLEN
+        _IS_RECENT
         and q.dtype in (torch.float16, torch.bfloat16)
         and not dropout
         and q.shape[2] == v.shape[2] <= 128

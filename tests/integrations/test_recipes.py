@@ -5,7 +5,7 @@ import torch
 
 from tests.helpers import ROOT, run_page
 
-PAGES = sorted(ROOT.glob("docs/recipes/*.md"))
+PAGES = [ROOT / "docs/unpad.md", *sorted(ROOT.glob("docs/recipes/*.md"))]
 READS_ITS_PADDING = {"speech.md"}
 
 
@@ -18,3 +18,4 @@ def test_recipes_run_and_print_what_the_page_shows(page, tmp_path, monkeypatch):
         run_page(page)
     is_warned = any("padding changes" in str(each.message) for each in caught)
     assert is_warned == (page.name in READS_ITS_PADDING)
+    assert not [each for each in caught if str(each.message).startswith("unpad ")]

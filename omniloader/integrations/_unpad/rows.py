@@ -29,9 +29,10 @@ class Row:
         self.has_gaps = (np.diff(real, prepend=False).sum(1) > 2).any()
         self.layout = Layout(torch.from_numpy(tree.boundaries), torch.from_numpy(tree.shared))
         tokens = np.where(real.ravel(), tree.tokens, filler % self.size)
-        self._cells, self._columns, self._tokens = (
+        sources = np.where(real.ravel(), tree.cells[tokens], np.arange(real.size))
+        self._cells, self._columns, self._tokens, self._sources = (
             torch.from_numpy(each).to(device, non_blocking=True)
-            for each in (tree.cells, tree.cells % real.shape[1], tokens)
+            for each in (tree.cells, tree.cells % real.shape[1], tokens, sources)
         )
 
     def axis_of(self, value: Any) -> int | None:
@@ -62,6 +63,11 @@ class Row:
                 return value.squeeze(axis).index_select(axis, tokens).unflatten(axis, self.shape)
         is_flat = value.ndim == 2 and len(value) == self.size  # as a router's logits are
         return value.index_select(0, tokens) if is_flat else value
+
+    def keeps(self, value: Tensor) -> bool:
+        """Say whether every real cell has the `value` of the token that stands for it."""
+        flat = _by_cell(self, value).flatten(0, 1)
+        return not flat.index_select(0, self._sources.to(flat.device)).ne_(flat).sum()
 
     def attention(self, mask: LateMask) -> Callable[..., Any]:
         """Return the attention of a layer that was to get `mask`."""
@@ -130,7 +136,7 @@ def _sharing(
         ids = [each for name, each in given.items() if name.endswith("_ids")]
         ids = [each for each in ids if each.shape == real.shape]
         shared = make(lay_out(real, _identities(real, row, ids + inputs)))
-        if not _is_lossless(shared, row, inputs):  # sums can be equal by chance
+        if not all(map(shared.keeps, inputs)):  # sums can be equal by chance
             shared = row
     if shared.size - len(at_best.cells) > _WORTH_SAYING * row.size:
         owner.say(f"computes shared prefixes again, because {reason}")
@@ -155,10 +161,3 @@ def _identities(real: Array, row: Row, values: list[Tensor]) -> Array:
     numbers = torch.stack([each.long().to(sums[0].device) for each in sums], 2).cpu().numpy()
     from_start = np.arange(real.shape[1]) - real.argmax(1)[:, None]
     return np.dstack([numbers, from_start])
-
-
-def _is_lossless(shared: Row, row: Row, values: list[Tensor]) -> bool:
-    """Say whether every real cell holds the `values` of the token that stands for it."""
-    cells, owners = row._cells, shared._cells[shared._tokens[row._cells]]
-    flat = (_by_cell(row, each).flatten(0, 1) for each in values)
-    return all(x.index_select(0, cells).equal(x.index_select(0, owners)) for x in flat)
