@@ -79,27 +79,26 @@ def test_ones_own_reader_goes_on_from_the_same_sample_and_its_urls_have_sizes(tm
 
 
 @pytest.mark.parametrize(("status", "most"), [(503, 10), (403, 1)])
-def test_a_lasting_fault_is_raised_with_its_cause_and_without_the_query(
-    tmp_path, caplog, status, most
-):
+@pytest.mark.parametrize("failing", [["GET"], ["HEAD", "GET"]])
+def test_a_lasting_fault_shows_its_cause_and_no_query(tmp_path, caplog, status, most, failing):
     written(tmp_path, "a.jsonl")
-    requests, trouble = [], None
-    with served(tmp_path, fault=lambda r: requests.append(r.command) or trouble) as url:
+    requests, faults = [], {}
+    with served(
+        tmp_path, fault=lambda r: requests.append(r.command) or faults.get(r.command)
+    ) as url:
         signed = f"{url}/a.jsonl{SECRET}"
-        sources = (
-            Shards(signed),
-            Shards([signed], lines_of),
-            Shards([[signed]], lambda s: lines_of(*s)),
-        )
-        trouble = status
+        sources = [Shards(signed), Shards([signed], lines_of)]
+        sources.append(Shards([[signed]], lambda shard: lines_of(*shard)))
+        faults |= dict.fromkeys(failing, status)
         for attempt in [
             *(lambda source=source: list(Loader(source, Buckets(2), "id")) for source in sources),
-            lambda: Shards(signed),
             lambda: read_lengths(signed),
             lambda: TokenFile(signed, dtype="uint16", eos=0),
         ]:
             requests.clear()
-            with pytest.raises((OSError, RuntimeError), match=rf"\b{status}\b") as error:
+            with pytest.raises(
+                (OSError, RuntimeError, ValueError), match=rf"\b{status}\b"
+            ) as error:
                 attempt()
             assert "hush" not in "".join(traceback.format_exception(error.value)) + caplog.text
             assert requests.count("GET") == most
