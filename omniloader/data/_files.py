@@ -34,7 +34,8 @@ _COMPRESSIONS = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
 _splits_in = re.compile(
     r"(?<![a-z])(train|val|dev|test|eval)(?:ing|id|idation|uation)?(?![a-z])", re.IGNORECASE
 ).findall
-_is_note = re.compile(r"(readme|licen[sc]e)\b.*|.*\.md|dataset_infos?\.json", re.I).fullmatch
+# Files that may lie beside a folder's data, such as Spark's _SUCCESS.
+_is_note = re.compile(r"_.*|.*\.md|(readme|licen[sc]e|dataset_infos?)(\.\w+)?", re.I).fullmatch
 
 
 def _unzstd(file: Any) -> Any:
@@ -131,11 +132,11 @@ def find(source: str) -> list[str]:
         is_file = not is_folder and bare.count("/") > 2 and endings(source)[0]
         return [source] if is_file else _in_folder(source)
     paths, folders = _matches(source)
-    # Spark gives a folder of parts the name of a file.
-    parts = (
-        _in_folder(each) for each in folders if endings(each)[0] in (".parquet", ".json", ".csv")
-    )
-    if paths := sorted(set(paths).union(*parts)):
+    for folder in folders:  # Spark gives a folder of parts the name of a file
+        is_named = endings(folder)[0] in (".parquet", ".json", ".csv")
+        if is_named and not any(path.startswith(os.path.join(folder, "")) for path in paths):
+            paths = sorted(paths + _in_folder(folder))
+    if paths:
         return paths
     raise FileNotFoundError(f"no file {'matches' if is_pattern else 'is named'} {bare!r}")
 
@@ -179,15 +180,15 @@ def _in_folder(folder: str) -> list[str]:
             f"{shown} holds other folders, such as {folders[0]}; name one of them, or choose "
             f"files with a pattern such as {shown + '/**/*.parquet'!r}"
         )
-    files = {name: path for path in paths if not _is_note(name := os.path.basename(path))}
+    files = {os.path.basename(path): path for path in paths}
     if "state.json" in files and any(name.endswith(".arrow") for name in files):
         # `save_to_disk` wrote it. Shards of an earlier save and `map`'s caches may lie there too.
         with File(files["state.json"]).open() as state:
             inside = files["state.json"].removesuffix("state.json")
             return [inside + each["filename"] for each in json.load(state)["_data_files"]]
-    kinds = {endings(name) for name in files if not name.startswith("_")}  # such as _SUCCESS
-    if not (kinds := kinds or {endings(name) for name in files if endings(name)[0]}):
-        raise FileNotFoundError(f"{shown} holds no data file")
+    if not files:
+        raise FileNotFoundError(f"{shown} holds no file")
+    kinds = set(map(endings, [name for name in files if not _is_note(name)] or files))
     files = {name: path for name, path in files.items() if endings(name) in kinds}
     one = min(files, key=lambda name: "train" not in name.lower())
     ending = "".join(re.findall(r"\.[^.]*", one)[-1 - bool(endings(one)[1]) :])

@@ -218,7 +218,8 @@ def test_files_are_found_in_a_fixed_order(tmp_path):
         ([], "*.jsonl", r"no file matches .*\*\.jsonl"),
         ([], "a.jsonl", r"no file is named .*a\.jsonl"),
         (["0.jsonl"], "{0..1}.jsonl", r"no file is named .*1\.jsonl"),
-        (["a.md"], "", "holds no data file"),
+        ([], "", "holds no file"),
+        (["a.md"], "", r"a\.md does not end in \.jsonl"),
         (["a.xml"], "*", r"a\.xml does not end in .*pass read="),
         (
             ["a.jsonl", "a.parquet"],
@@ -254,6 +255,14 @@ def test_a_folder_of_sparks_may_be_named_as_a_file(tmp_path):
             f"{url}/out.parquet",
         ):
             assert samples(Shards(source)) == ROWS
+
+
+def test_data_is_never_taken_for_a_note_and_partitions_are_found(tmp_path):
+    paths = tuple(str(written(tmp_path / "a", f"{n}.jsonl")) for n in ("_a", "b", "readme"))
+    assert Shards(tmp_path / "a").shards == paths
+    (tmp_path / "out.parquet").mkdir()
+    written(tmp_path / "out.parquet/year=1", "a.parquet")
+    assert samples(Shards(tmp_path / "**/*.parquet")) == ROWS
 
 
 def test_every_shard_has_a_lasting_name_of_its_own():
