@@ -166,7 +166,7 @@ def in_lanes(whole):
         costs = np.hstack([np.reshape(each["costs"], (-1, lanes // RANKS)) for each in ranks])
         unused = 1 - sum(each["tokens"] for each in ranks) / costs.size / policy.max_tokens
         first = ranks[0]
-        rounds = first["rounds"] - 1  # joining takes two exchanges too
+        rounds = first["rounds"] - 1  # the two exchanges before the first round
         row(
             *(lanes, window, type(policy).__name__, f"{unused:.2%}"),
             f"{1 - costs.mean() / costs.max(axis=1).mean():.2%}",

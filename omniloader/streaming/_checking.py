@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 from zlib import crc32
 
@@ -13,7 +13,7 @@ from omniloader._checks import Array
 from omniloader._core.plan import field_sum
 from omniloader._state.stream_tables import CHECK, LENGTHS, MODULUS, length_checks
 from omniloader.streaming._setup import Setup
-from omniloader.streaming._windows import Window
+from omniloader.streaming._windows import NAME, Window
 
 ACCEPT_CHANGES = (
     "to go on with the data as it is now, pass data_changed=True to load_state_dict. With "
@@ -25,9 +25,7 @@ def sample_checks(window: Window, lane: int, setup: Setup) -> Array:
     """Return a check of the last sample of each shard in `window`."""
     rows = window.rows
     lasts = len(rows) - 1 - np.unique(_shards(rows)[::-1], return_index=True)[1]
-    return np.array(
-        [(lane, *window.name(at), _checksum(window, at, setup)) for at in lasts.tolist()], CHECK
-    )
+    return np.array([(lane, *check) for check in _checksums(window[lasts], setup)], CHECK)
 
 
 def still_needed(checks: Array, held: Array, parts: Array) -> Array:
@@ -45,7 +43,7 @@ def verify(checks: Array, held: Window, others: Window, setup: Setup) -> None:
     for _, source, shard, _, value in length_checks(held.rows, field_sum(held.wholes)).tolist():
         if (source, shard) in errors:
             errors[source, shard] -= value
-    found = {others.name(at): _checksum(others, at, setup) for at in range(len(others))}
+    found = {check[:3]: check[3] for check in _checksums(others, setup)}
     for _, source, shard, position, value in checks[checks["position"] != LENGTHS].tolist():
         errors[source, shard] += found.get((source, shard, position)) != value
     for name in (name for name, error in errors.items() if error % MODULUS):
@@ -60,18 +58,22 @@ def _shards(rows: Array) -> Array:
     return rows["source"] << 32 | rows["shard"]
 
 
-def _checksum(window: Window, at: int, setup: Setup) -> int:
-    (source, shard, _), sample = window.name(at), window.samples[at]
-    sizes = setup.sources[source].sizes
-    if isinstance(sample, Mapping):  # a key such as `__url__` says only where it was read from
-        sample = [sample[key] for key in sample if not str(key).startswith("__")]
-        sample = sample if sizes else sample[:1]  # in memory, `load` may have added keys to it
-    # A state lists no presharded file, so that only this notices if one was cut.
-    facts = [sizes and sizes[shard], window.wholes[at], sample]
-    return crc32(json.dumps(facts, default=_plain, skipkeys=True).encode())
+def _checksums(window: Window, setup: Setup) -> Iterator[tuple[int, int, int, int]]:
+    """Yield each sample's source, shard, position and checksum."""
+    encode = json.JSONEncoder(default=_plain, skipkeys=True).encode
+    columns = window.rows[NAME].tolist(), window.wholes.tolist(), window.samples
+    for (source, shard, position), length, sample in zip(*columns, strict=True):
+        sizes = setup.sources[source].sizes
+        if isinstance(sample, Mapping):  # a key such as `__url__` says only where it was read from
+            sample = [sample[key] for key in sample if not str(key).startswith("__")]
+            sample = sample if sizes else sample[:1]  # in memory, `load` may have added keys to it
+        # A state lists no presharded file, so that only this notices if one was cut.
+        facts = encode([sizes and sizes[shard], length, sample])
+        yield source, shard, position, crc32(facts.encode())
 
 
 def _plain(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic | Tensor):
-        return value.reshape(-1)[:1024].tolist()
+        values = value.reshape(-1)
+        return values[:: len(values) // 32 + 1].tolist()
     return crc32(value) if isinstance(value, bytes) else None  # a repr may hold an address

@@ -69,6 +69,7 @@ def test_an_argument_is_refused_at_once(make, message):
         (stream([{"ids": 9}], Budget(40, regime=TieredLength([8]))), "beyond the last tier"),
         (in_lists([[1, 2], [1, 2, 3]], Buckets(2), tuple), "as many numbers for every sample"),
         (in_lists([[1, 2], [3, 4]], Buckets(2), list), "one sequence or several fields"),
+        (in_lists([[1, 2], [3, 4]], Buckets(2), np.array), "one sequence or several fields"),
         (in_lists([[1, 2]], Budget(9, oversize="split"), tuple), "not one whole number"),
         (in_lists([(1, 2)], Budget(9), tuple), "one limit for each of the 2 fields"),
         (stream(shards(9), Buckets(2, cost=lambda n: 1 / n)), "must never fall"),
