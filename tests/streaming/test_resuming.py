@@ -85,7 +85,9 @@ def test_a_restore_at_every_position_continues_batch_for_batch(make):
             assert batch == batches[at]
             reached = again.state_dict()
         assert (at + 1, reached) == (min(i + 5, len(batches)), states[at + 1])
-    assert tuple(again := resumed(make(), states[len(states) // 2])) == batches[len(states) // 2 :]
+    half = len(states) // 2
+    again = resumed(make(), states[half])
+    assert tuple(again) == batches[half:]
     assert again.state_dict() == end
     assert until_epoch(resumed(make(), states[-1]), 2) == following
 
