@@ -33,9 +33,8 @@ class Tokenizing:
         from_arrow: bool,
     ) -> None:
         self._encoder = _Encoder(tokenizer, eos)
-        if assistant_only and not (
-            self._encoder.has_offsets and getattr(tokenizer, "chat_template", 0)
-        ):
+        has_template = bool(getattr(tokenizer, "chat_template", None))
+        if assistant_only and not (has_template and self._encoder.has_offsets):
             raise ValueError("assistant_only needs a tokenizer with a chat template and offsets")
         self._text, self._columns, self._assistant_only = text, columns, assistant_only
         self._template = Template(tokenizer, assistant_only, from_arrow)
@@ -123,7 +122,8 @@ class Tokenizing:
     def _tokenized(self, rows: list[_Row]) -> list[Any]:
         encoder = self._encoder
         for kind in (str, Chat):
-            if not (texts := [text for _, text, _ in rows if type(text) is kind]):
+            texts: list[Any] = [text for _, text, _ in rows if type(text) is kind]
+            if not texts:
                 continue
             samples = [kept for _, text, kept in rows if type(text) is kind]
             if self._assistant_only:
