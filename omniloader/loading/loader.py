@@ -182,8 +182,8 @@ class Loader(BaseLoader):
         It runs without gradients, with the least padding, and makes the batches smaller if `fn`
         runs out of memory. A sample that is left out gets `None`. All ranks call `fn` equally
         often, if need be on a copy of another's batch, so keep no totals in it. It takes all
-        samples whatever the `sampler`, reads a stream ahead in a thread and not in `num_readers`
-        processes, and moves neither the epoch nor the place.
+        samples, with a warning if there is a `sampler`, and moves neither the epoch nor the place.
+        A `Mix` needs `total_tokens`, and gives the samples that it draws on one rank, unshuffled.
 
         Args:
             fn: Takes a batch, and returns a tensor, array or list with a row for each sample, or a

@@ -197,6 +197,17 @@ def test_a_stream_with_several_fields_and_samples_without_a_length():
     assert pairs.map(sums) == [3, 7]
 
 
+@pytest.mark.parametrize("by", ["tokens", "samples"])
+def test_a_mix_that_ends_gives_what_a_plain_loop_is_served(by):
+    data = rows(60)
+    mix = Mix([Shards([data[:7], data[7:9]], list), data[9:]], [1, 3], by=by, total_tokens=3000)
+    plain = Loader(mix, Buckets(1), window=1, shuffle=False, pad_id=0)
+    expected = [batch["id"].item() for batch in plain]
+    loader = Loader(mix, Budget(90), pad_id=0, window=50, grid_size=2)
+    assert loader.map(lambda batch: batch["id"].tolist()) == expected
+    assert len(expected) > 256
+
+
 def test_no_progress_bar_goes_into_a_log(capsys):
     Loader(rows(9), Budget(100), pad_id=0).map(sums)
     assert capsys.readouterr().err == ""
@@ -215,8 +226,12 @@ def test_map_says_what_it_cannot_do():
         Loader(rows(9), Packs(4, oversize="split"), causal=True).map(sums)
     with pytest.raises(ValueError, match="several pieces"):
         Loader(shards(20), Packs(4, oversize="split"), causal=True).map(sums)
-    with pytest.raises(TypeError, match="map each of its sources"):
+    with pytest.raises(ValueError, match="map each of its sources"):
         Loader(Mix([shards(20)], [1]), Budget(100), pad_id=0).map(sums)
+    with pytest.raises(ValueError, match="num_readers cannot be used with map"):
+        Loader(shards(20), Budget(100), pad_id=0, num_readers=1).map(sums)
+    with pytest.warns(UserWarning, match="sampler has no effect on map"):
+        assert Loader(rows(9), Budget(100), pad_id=0, sampler=[1]).map(sums) == loader.map(sums)
     with pytest.raises(ValueError, match="presharded"):
         Loader(shards(20), Budget(100), pad_id=0, presharded=True).map(sums)
     with pytest.raises(ValueError, match=r"in shard .*over max_tokens=5"):

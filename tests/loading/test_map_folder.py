@@ -16,7 +16,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from omniloader import Buckets, Budget, Loader, Packs, Shards
+from omniloader import Buckets, Budget, Loader, Mix, Packs, Shards
 from tests.helpers import chunks, flat
 from tests.loading.common import rows
 from tests.ranks import _CONTEXT, _rank, on_ranks
@@ -288,6 +288,52 @@ def test_a_folder_of_another_job_is_refused(tmp_path, kind):
     assert {file: file.read_bytes() for file in out.iterdir()} == files
     with pytest.raises(ValueError, match="a folder of its own"):
         loader_of(data).map(embed, to=tmp_path)
+
+
+def refusal_of_an_edit(folder):
+    with pytest.raises((ValueError, RuntimeError), match=r"other data: .*000.jsonl has changed"):
+        loader_of(corpus(folder, "many shards", 60)).map(embed, to=folder / "out", verify=False)
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.processes)])
+def test_an_edit_that_keeps_a_shards_size_is_refused_and_a_new_copy_is_not(tmp_path, ranks):
+    loader, out = loader_of(corpus(tmp_path, "many shards", 60)), tmp_path / "out"
+    loader.map(embed, to=out)
+    shard = tmp_path / "corpus/000.jsonl"
+    text = shard.read_text()
+    shard.write_text(text.replace('"id": 12', '"id": 13'))
+    for file in out.glob("part-0000002-*"):
+        file.unlink()
+    on_ranks(ranks, refusal_of_an_edit, tmp_path) if ranks > 1 else refusal_of_an_edit(tmp_path)
+    assert len(finished(out)) == 46
+    shard.write_text(text)
+    loader.map(embed, to=out)
+    check_whole(out, 60)
+
+
+def test_a_remote_shard_is_known_by_its_stores_checksum(tmp_path, monkeypatch):
+    store, url, tags = fsspec.filesystem("memory"), f"memory://{tmp_path.name}/a.jsonl", ["one"]
+    store.pipe(url, "\n".join(map(json.dumps, rows(9))).encode())
+    info = type(store).info
+    monkeypatch.setattr(type(store), "info", lambda *a, **k: info(*a, **k) | {"ETag": tags[-1]})
+    for _ in range(2):
+        loader_of(Shards(url)).map(embed, to=tmp_path)
+    tags.append("two")
+    with pytest.raises(ValueError, match=r"a\.jsonl has changed"):
+        loader_of(Shards(url)).map(embed, to=tmp_path)
+
+
+def test_a_mix_that_ends_goes_on_after_a_restart(tmp_path):
+    def run(weights, budget):
+        mix = Mix([rows(30)[:9], rows(30)[9:]], weights, total_tokens=400)
+        loader_of(mix, budget).map(embed, to=tmp_path)
+        return pq.read_table(tmp_path)
+
+    whole = run([1, 2], 60)
+    (tmp_path / "part-0000000-0000001.parquet").unlink()
+    assert run([1, 2], 40) == whole
+    with pytest.raises(ValueError, match="another job"):
+        run([1, 3], 60)
 
 
 def test_rounding_that_follows_the_batch_is_not_another_model(tmp_path):

@@ -30,6 +30,8 @@ def map_data(
     if to is None and not verify:
         raise ValueError("verify has no effect without to")
     feed, settings, calls = server.feed, server.settings, Calls(server, fn, per_token)
+    if settings.sampler is not None:
+        server.warn("sampler has no effect on map, which takes each sample of the data once")
     source = (
         StreamParts(settings, server.warn)
         if feed.size is None

@@ -9,6 +9,7 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from typing import Any
 from uuid import uuid4
 
@@ -20,7 +21,7 @@ import torch
 from omniloader.collate._columns import columns_of
 from omniloader.data._remote import located, patiently, without_queries
 from omniloader.loading.mapping._outputs import named
-from omniloader.loading.mapping._parts import Name, Part
+from omniloader.loading.mapping._parts import Name, Part, Source
 
 _FORMAT = 1
 _PLACES = ("index", "shard", "position")
@@ -35,13 +36,25 @@ class Folder:
         finished: The parts that were there at the start, in order.
     """
 
-    def __init__(self, to: str, identity: Mapping[str, Any]) -> None:
+    def __init__(self, to: str, source: Source) -> None:
         self._system, self._path = located(to)
-        self.name, self._identity = without_queries(to), {"format": _FORMAT, **identity}
+        self.name, self._identity = without_queries(to), {"format": _FORMAT, **source.identity}
+        self._tag = cache(source.tag)
         patiently(self._system.makedirs, self._path, True)
         self.finished, self._schema = self._listing()[0], pa.schema([])
         if self.finished:
             self._schema = self._schema_of(self.finished[-1])
+
+    def check_shards(self, rank: int, ranks: int) -> None:
+        """Refuse edited shards, among this rank's share of those that have parts."""
+        firsts = {name.shard: name for name in reversed(self.finished)}
+        for name in (name for name in firsts.values() if name.shard % ranks == rank):
+            if self._metadata(name)[1].get("shard") != self._tag(name.shard):
+                shard = self.read(name)["shard"][0]
+                raise ValueError(
+                    f"{self.name} was made from other data: {shard} has changed; choose another "
+                    f"folder, or delete part-{name.shard:07}-* to compute that shard again"
+                )
 
     def read(self, name: Name) -> pa.Table:
         # Arrow's own threads would not survive the workers' fork.
@@ -103,22 +116,27 @@ class Folder:
         return sorted(Name(int(m[1]), int(m[2]), bool(m[3])) for m in parts), drafts
 
     def _schema_of(self, name: Name) -> pa.Schema:
-        schema = patiently(self._opened, name, lambda file: file.schema_arrow)
-        theirs = json.loads((schema.metadata or {}).get(b"omniloader", "{}"))
+        schema, theirs = self._metadata(name)
         for key, own in self._identity.items():
             if theirs.get(key) != own:
                 raise ValueError(
                     f"{self.name} holds the outputs of another job: {key} was {theirs.get(key)}, "
                     f"and is now {own}; change that back, or choose another folder"
                 )
-        return schema.remove_metadata()
+        return schema
+
+    def _metadata(self, name: Name) -> tuple[pa.Schema, dict[str, Any]]:
+        schema = patiently(self._opened, name, lambda file: file.schema_arrow)
+        known = json.loads((schema.metadata or {}).get(b"omniloader", "{}"))
+        return schema.remove_metadata(), known
 
     def _opened(self, name: Name, use: Callable[[pq.ParquetFile], Any]) -> Any:
         with self._system.open(self._file(name)) as file:
             return use(pq.ParquetFile(file, pre_buffer=False))
 
     def _write(self, name: Name, table: pa.Table) -> None:
-        table = table.replace_schema_metadata({"omniloader": json.dumps(self._identity)})
+        known = self._identity | ({"shard": tag} if (tag := self._tag(name.shard)) else {})
+        table = table.replace_schema_metadata({"omniloader": json.dumps(known)})
         draft = f"{self._path}/.{os.path.basename(self._file(name))}.{uuid4().hex}"
         try:
             with self._system.open(draft, "wb") as file:

@@ -1,5 +1,6 @@
 """The parts in which `map` works: runs of consecutive samples, each batched on its own."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, islice
@@ -18,8 +19,7 @@ from omniloader._run.feed import Job
 from omniloader._run.settings import Settings
 from omniloader._samples import default_key, look_up, plain_key
 from omniloader.data.lengths import as_array, measure
-from omniloader.streaming.mix import Mix
-from omniloader.streaming.sources import as_shards
+from omniloader.loading.mapping._sources import content_tag, shards_of
 
 Wanted = Callable[[int], bool]  # of a part's number in its shard
 
@@ -78,10 +78,10 @@ class IndexedParts:
             self._bounds = _between_groups(self._bounds, own.rules.together.at(np.arange(total)))
         self.sizes: Sequence[int] = [1]
         self.identity = {
-            "data": self._items.digest,
+            "truncation": self._items.cut.longest if self._items.cut else 0,
+            "data": f"{total} samples with checksum {checksum('<f8', own.lengths)}",
             "window": size,
             "together": checksum("<i8", self._bounds),
-            "truncation": self._items.cut.longest if self._items.cut else 0,
         }
 
     def parts(self, shard: int, first: int, wanted: Wanted) -> Iterator[Part]:
@@ -97,6 +97,9 @@ class IndexedParts:
         is_kept = np.isin(together.at(whole), together.at(np.array(positions)))
         return self._part(name, whole[is_kept].tolist())
 
+    def tag(self, shard: int) -> None:
+        """Indexed data is known by its lengths alone."""
+
     def _part(self, name: Name, positions: Sequence[int]) -> Part:
         plan = self._planner.plan(np.array(positions, np.int64), 0)
         return Part(name, None, positions, 0, self._planner, plan, self._job)
@@ -109,10 +112,9 @@ class StreamParts:
     """A stream, in parts of `window` samples. No part spans two shards."""
 
     def __init__(self, settings: Settings, warn: WarnOnce) -> None:
-        if isinstance(settings.data, Mix):
-            raise TypeError("a Mix repeats its samples, and has no order; map each of its sources")
         settings.refuse(["presharded"], "with map, which gives each rank its share of the stream")
-        self._settings, self._shards, self._warn = settings, as_shards(settings.data, False), warn
+        settings.refuse(["num_readers"], "with map, where each rank reads ahead in a thread")
+        self._settings, self._shards, self._warn = settings, shards_of(settings), warn
         self._size, self._limits = settings.window or _LARGEST, limits_of(settings.policy)
         cuts = self._limits.oversize in ("split", "truncate")
         self._longest = self._limits.longest_piece() if cuts else 0
@@ -140,6 +142,10 @@ class StreamParts:
         """Return a few samples of a part. No others are tokenized."""
         samples = self._read(name.shard, positions.start, positions.__contains__)
         return self._part(name, positions.start, list(islice(samples, len(positions))))
+
+    def tag(self, shard: int) -> str | None:
+        """Return what tells a shard from an edited one of its size, if it is a file."""
+        return content_tag(os.fspath(self._shards.shards[shard])) if self._shards.sizes else None
 
     def _read(self, shard: int, start: int, wanted: Callable[[int], bool]) -> Iterator[Any]:
         try:

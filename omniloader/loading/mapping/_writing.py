@@ -31,7 +31,9 @@ def write_missing(source: Source, calls: Calls, to: str, verify: bool) -> None:
     world, timeout = calls.server.feed.world, calls.server.settings.timeout
     check_agree(world, source.identity, timeout)
     with _barrier(world, timeout) as wait_for_all:
-        folder = Folder(to, source.identity)
+        folder = Folder(to, source)
+        folder.check_shards(world.rank, world.num_replicas)
+        wait_for_all()  # so that no rank adds to a folder that another refuses
         if verify:
             _verify(source, folder, calls)
         bar = tqdm(desc="map", unit="sample", disable=world.rank > 0 or None)
