@@ -1,8 +1,8 @@
 """One loop's steps: the thread that plans them, its readers, and its link to the other ranks."""
 
 import atexit
+import multiprocessing
 import os
-import time
 import warnings
 from collections import deque
 from collections.abc import Generator
@@ -17,7 +17,6 @@ from omniloader._run.settings import Settings
 from omniloader.streaming._batching import MOST_LANES
 from omniloader.streaming._place import Round, Start, StreamPlace, Within
 from omniloader.streaming._readers import Readers
-from omniloader.streaming._reading import Reading
 from omniloader.streaming._rounds import Planned, rounds
 
 
@@ -29,7 +28,7 @@ class StreamQueue:
         self._process, self._signals, self._warn = os.getpid(), Signals(), warn
         talks = start.setup.lanes.talks
         self._peers: Channel = connect(world, self._signals, self._timeout) if talks else Alone()
-        self._readers = Readers(Reading(start.setup))
+        self._readers = Readers(start.setup)
         self._rounds = Background(self._planned(), self._signals)
         self._steps: deque[tuple[Round, list[Job]]] = deque()
         self._end: StreamPlace | None = None  # once the last round has come
@@ -37,7 +36,7 @@ class StreamQueue:
         atexit.register(self.close, "its program ended")  # a thread inside torch would abort it
         try:
             processes = min(settings.num_readers, sum(start.setup.widths))
-            self._readers.start(processes, settings.context)
+            self._readers.start(processes, settings.context or multiprocessing)
         except BaseException:
             self.close("its readers did not start")
             raise
@@ -52,7 +51,8 @@ class StreamQueue:
 
     def take(self) -> list[Slot] | None:
         while self._needs_round:
-            self._wait()
+            while not self._rounds.wait(self._timeout / 8 or None):
+                self._readers.check_stall(self._timeout)
             if planned := self._rounds.take():
                 self._add(planned)
             else:
@@ -100,19 +100,6 @@ class StreamQueue:
             self._peers.leave(f"{type(error).__name__}: {error}")
             raise
 
-    def _wait(self) -> None:
-        """Wait for a round, unless reading makes no progress for `timeout` seconds."""
-        progress, since = self._readers.progress, time.monotonic()
-        while not self._rounds.wait(self._timeout / 8 or None):
-            part = self._readers.awaited
-            if part is None or progress != self._readers.progress:
-                progress, since = self._readers.progress, time.monotonic()
-            elif time.monotonic() - since > self._timeout:
-                raise TimeoutError(
-                    f"reading {self._setup.where(part.source, part.shard)} has stalled for "
-                    f"{self._timeout:g} s; raise timeout if reading is that slow"
-                )
-
     def _add(self, planned: Planned) -> None:
         this, jobs, self._left_out, notices = planned
         by_step = groupby(jobs, lambda job: job.number // MOST_LANES)
@@ -128,10 +115,6 @@ class StreamQueue:
             return None
         (this, jobs), own = self._steps.popleft(), self._setup.lanes.own
         before = (jobs[0].number // MOST_LANES - this.first) * len(own)
-        after: list[StreamPlace] = [
-            Within(this, before + job.number % MOST_LANES - own.start + 1) for job in jobs[:-1]
-        ]
-        after.append(
-            self._end if self._end and not self._steps else Within(this, before + len(own))
-        )
-        return list(map(Slot, jobs, after))
+        counts = [before + job.number % MOST_LANES - own.start + 1 for job in jobs[:-1]]
+        last = self._end if self._end and not self._steps else Within(this, before + len(own))
+        return list(map(Slot, jobs, [*(Within(this, count) for count in counts), last]))

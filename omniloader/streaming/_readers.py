@@ -5,66 +5,71 @@ import os
 import pickle
 import signal
 import threading
+import time
 import traceback
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError
+from contextlib import suppress
 from itertools import count
 from multiprocessing.connection import Connection, wait
 from queue import SimpleQueue
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from omniloader.streaming._dealing import Part
 from omniloader.streaming._reading import Chunk, Reading
+from omniloader.streaming._setup import Setup
 
 
 class Readers:
-    """Gives each part to the least busy process. Without processes, the caller's thread reads.
+    """Gives each part to the least busy process. Without processes, the caller's thread reads."""
 
-    Attributes:
-        awaited: The part that the caller's thread is waiting for, if any.
-    """
-
-    def __init__(self, reading: Reading) -> None:
-        self.awaited: Part | None = None
-        self._reading = reading
-        self._readers: list[_Reader] = []
-        self._tickets = count()
-        self._chunks_read = 0
-        self._is_closed = False
-
-    @property
-    def progress(self) -> int:
-        """A number that changes whenever a chunk has been read."""
-        return self._chunks_read + sum(reader.progress.value for reader in self._readers)
+    def __init__(self, setup: Setup) -> None:
+        self._reading, self._readers = Reading(setup), list[_Reader]()
+        self._awaited: Part | None = None
+        self._last_read: Any = SimpleNamespace(value=0.0)  # when a chunk was last read or asked for
+        self._tickets, self._is_closed = count(), False
 
     def start(self, processes: int, context: Any) -> None:
+        self._last_read = context.RawValue("d") if processes else self._last_read
         for _ in range(processes):
-            self._readers.append(_Reader(self._reading, context or multiprocessing))
+            self._readers.append(_Reader(self._reading, self._last_read, context))
 
     def open(self, part: Part, again: Sequence[int] = ()) -> Iterator[Chunk]:
         """Return the samples at the positions `again`, and then those of `part`."""
         if not self._readers:
             return self._watched(part, self._reading.chunks(part, again))
         reader = min(self._readers, key=lambda reader: reader.open_parts)
-        return self._watched(part, reader.open(next(self._tickets), part, again))
+        reader.open_parts += 1
+        reader.ask(ticket := next(self._tickets), part, again)
+        return self._watched(part, reader.chunks(ticket, self._reading.setup.where(*part[1:3])))
+
+    def check_stall(self, timeout: float) -> None:
+        """Raise if a part is awaited, and nothing has been read for `timeout` seconds."""
+        if (part := self._awaited) and time.monotonic() - self._last_read.value > timeout:
+            raise TimeoutError(
+                f"reading {self._reading.setup.where(part.source, part.shard)} has stalled for "
+                f"{timeout:g} s; raise timeout if reading is that slow"
+            )
 
     def forget(self) -> None:
         """Close every open part."""
         for reader in self._readers:
-            reader.forget()
+            reader.open_parts = 0
+            reader.ask(None)
 
     def close(self) -> None:
         self._is_closed = True
         for reader in self._readers:
-            reader.close()
+            reader.process.kill()  # it may have inherited a handler that ignores a gentler signal
+            reader.process.join()
 
     def _watched(self, part: Part, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
         while not self._is_closed:
-            self.awaited = part
-            chunk = next(chunks, None)
-            self.awaited, self._chunks_read = None, self._chunks_read + 1
+            self._last_read.value, self._awaited = time.monotonic(), part
+            chunk, self._awaited = next(chunks, None), None
             if chunk is None:
                 return
             yield chunk
@@ -74,58 +79,38 @@ class Readers:
 class _Reader:
     """One reader process. It reads each of its open parts one chunk ahead."""
 
-    def __init__(self, reading: Reading, context: Any) -> None:
-        self.open_parts, self.progress = 0, context.RawValue("q")
-        self._where = reading.setup.where
-        self._replies: dict[int, Chunk | Exception | None] = {}
+    def __init__(self, reading: Reading, last_read: Any, context: Any) -> None:
+        self.open_parts, self._replies = 0, dict[int, Chunk | Exception | None]()
         self._pipe, theirs = context.Pipe()
-        arguments = reading, theirs, self.progress
-        self._process = context.Process(target=_serve, args=arguments, daemon=True)
+        self.process = context.Process(None, _serve, args=(reading, theirs, last_read), daemon=True)
         with theirs:
-            self._process.start()
+            self.process.start()
 
-    def open(self, ticket: int, part: Part, again: Sequence[int]) -> Iterator[Chunk]:
-        self.open_parts += 1
-        self._ask(ticket, part, again)
-        return self._chunks(ticket, part)
-
-    def forget(self) -> None:
-        self.open_parts = 0
-        self._ask(None)
-
-    def close(self) -> None:
-        self._process.kill()  # it may have inherited a handler that ignores a gentler signal
-        self._process.join()
-
-    def _chunks(self, ticket: int, part: Part) -> Iterator[Chunk]:
-        while chunk := self._reply(ticket, part):
-            self._ask(ticket)
-            yield chunk
-        self.open_parts -= 1
-
-    def _ask(self, ticket: int | None, *what: Any) -> None:
-        try:
+    def ask(self, ticket: int | None, *what: Any) -> None:
+        with suppress(OSError):  # the process is dead, which `chunks` reports with the shard's name
             self._pipe.send((ticket, *what))
-        except OSError:
-            return  # the process is dead, which `_reply` reports with the shard's name
 
-    def _reply(self, ticket: int, part: Part) -> Chunk | None:
-        try:
-            while ticket not in self._replies:
-                self._replies.update(pickle.loads(self._pipe.recv_bytes()))
-        except (EOFError, OSError):
-            self._process.join(1)
-            raise RuntimeError(
-                f"the process that read {self._where(part.source, part.shard)} died with exit code "
-                f"{self._process.exitcode}; try num_readers=0 to see why"
-            ) from None
-        reply = self._replies.pop(ticket)
-        if isinstance(reply, Exception):
-            raise reply
-        return reply
+    def chunks(self, ticket: int, shard: str) -> Iterator[Chunk]:
+        while True:
+            try:
+                while ticket not in self._replies:
+                    self._replies.update(pickle.loads(self._pipe.recv_bytes()))
+            except (EOFError, OSError):
+                self.process.join(1)
+                raise RuntimeError(
+                    f"the process that read {shard} died with exit code {self.process.exitcode}; "
+                    "try num_readers=0 to see why"
+                ) from None
+            if isinstance(reply := self._replies.pop(ticket), Exception):
+                raise reply
+            if reply is None:
+                self.open_parts -= 1
+                return
+            self.ask(ticket)
+            yield reply
 
 
-def _serve(reading: Reading, pipe: Connection, progress: Any) -> None:
+def _serve(reading: Reading, pipe: Connection, last_read: Any) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the loop's process ends this one
     torch.set_num_threads(1)
     if "TOKENIZERS_PARALLELISM" in os.environ:  # if true, a fork waits for threads that it lacks
@@ -142,8 +127,7 @@ def _serve(reading: Reading, pipe: Connection, progress: Any) -> None:
             parts[ticket] = reading.chunks(*what)
         try:
             while (chunk := next(parts[ticket], None)) and not chunk.positions:
-                progress.value += 1
-            progress.value += 1
+                last_read.value = time.monotonic()
             if chunk is None:
                 del parts[ticket]
             # Plain pickle: torch's own would hold a file descriptor open for every tensor.
