@@ -4,6 +4,7 @@ Each is right, refused or wrong: against the plain model, in outputs and gradien
 the check has not seen. Name some architectures to try only those.
 """
 
+import contextlib
 import copy
 import sys
 import warnings
@@ -24,8 +25,11 @@ SIZES = {
     "num_hidden_layers num_experts num_local_experts n_routed_experts moe_num_experts": 4,
     "num_attention_heads num_key_value_heads num_experts_per_tok moe_k": 2,
     "pad_token_id bos_token_id eos_token_id n_group topk_group first_k_dense_replace": 1,
+    "n_shared_experts": 1,
+    "mamba_n_heads mamba_num_heads mamba_d_state ssm_state_size": 4,
+    "mamba_chunk_size chunk_size mamba_d_head mamba_head_dim": 16,
     "num_kv_shared_layers": 0,
-    "initializer_range": 0.2,
+    "initializer_range": 0.1,
 }
 SMALL = {name: size for names, size in SIZES.items() for name in names.split()}
 HEADS = {
@@ -34,14 +38,14 @@ HEADS = {
 }
 
 
-def small_model(name, auto):
+def small_model(name, auto, left_out):
     default = hf.AutoConfig.for_model(name).get_text_config()
     options = {
         default.attribute_map.get(key, key): size
         for key, size in SMALL.items()
-        if hasattr(default, key) and not isinstance(getattr(type(default), key, None), property)
+        if key not in left_out and key in vars(default).keys() | default.attribute_map.keys()
     }
-    if len(kinds := sorted(set(getattr(default, "layer_types", None) or ()))) > 1:
+    if len(kinds := sorted(set(vars(default).get("layer_types") or ()))) > 1:
         options["layer_types"] = (kinds * 4)[:4]
     config = type(default)(**options)
     with torch.device("meta"):
@@ -86,9 +90,11 @@ def is_refused(model):
 
 
 def verdict(name, auto):
-    try:
-        expected = results(model := small_model(name, auto))
-    except Exception:
+    for left_out in ((), ("head_dim",)):  # some derive it from other sizes
+        with contextlib.suppress(Exception):
+            expected = results(model := small_model(name, auto, left_out))
+            break
+    else:
         return "not built", ""
     coarse = copy.deepcopy(model).bfloat16()
     if cause := is_refused(model):
@@ -97,7 +103,9 @@ def verdict(name, auto):
         actual = results(model)
     except Exception as error:
         return "wrong", repr(error)[:200]
-    errors = [(a - b).norm() / b.norm() for a, b in zip(actual, expected, strict=True)]
+    # On its padding, a plain model may get gradients that are not numbers.
+    pairs = [(a[b.isfinite()], b[b.isfinite()]) for a, b in zip(actual, expected, strict=True)]
+    errors = [(a - b).norm() / b.norm() for a, b in pairs]
     if not all(error < 1e-3 for error in errors):
         return "wrong", [round(error.item(), 4) for error in errors]
     return "right", f"{token_counts(model)} {is_refused(coarse) or ''}"
@@ -105,6 +113,7 @@ def verdict(name, auto):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
+    torch.set_flush_denormal(True)
     hf.logging.set_verbosity(hf.logging.CRITICAL)
     found = defaultdict(list)
     for name in sys.argv[1:] or sorted({name for names in HEADS.values() for name in names}):

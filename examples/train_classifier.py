@@ -1,6 +1,6 @@
-"""Train one small transformer twice, on random padded batches and on steps, and compare.
+"""Train one small transformer three times: on random batches, with unpad, and on a Loader's steps.
 
-Both runs take the same samples in each step, and so reach the same model, up to rounding errors.
+All runs take the same samples in each step, and so reach the same model, up to rounding errors.
 By default it learns which package of Python's standard library a docstring comes from. It runs as
 it is under torchrun too: torchrun --standalone --nproc-per-node 2 examples/train_classifier.py
 """
@@ -19,8 +19,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from tqdm.auto import tqdm
+from transformers import ModernBertConfig, ModernBertModel
 
 from omniloader import Budget, Loader, ShuffledSampler
+from omniloader.integrations.transformers import token_counts, unpad
 
 PACKAGES = "asyncio collections email http importlib logging multiprocessing unittest urllib xml"
 MAX_TOKENS, STEP_SIZE, BUDGET, WIDTH = 128, 32, 1024, 96
@@ -71,22 +73,17 @@ def encode(rows):
 class Classifier(nn.Module):
     def __init__(self, vocabulary_size, num_classes):
         super().__init__()
-        self.words = nn.Embedding(vocabulary_size, WIDTH, PADDING)
-        nn.init.normal_(self.words.weight, std=0.1)
-        self.positions = nn.Parameter(torch.zeros(MAX_TOKENS, WIDTH))
-        layer = nn.TransformerEncoderLayer(
-            WIDTH, 4, 4 * WIDTH, dropout=0.0, batch_first=True, norm_first=True
+        sizes = {"hidden_size": WIDTH, "intermediate_size": 3 * WIDTH, "num_attention_heads": 2}
+        special = dict.fromkeys(f"{name}_token_id" for name in ("bos", "eos", "cls", "sep"))
+        config = ModernBertConfig(
+            vocab_size=vocabulary_size, num_hidden_layers=2, pad_token_id=PADDING, **sizes | special
         )
-        self.encoder = nn.TransformerEncoder(
-            layer, 2, nn.LayerNorm(WIDTH), enable_nested_tensor=False
-        )
-        self.head = nn.Linear(WIDTH, num_classes)
+        self.encoder, self.head = ModernBertModel(config), nn.Linear(WIDTH, num_classes)
 
     def forward(self, batch):
         tokens, mask = batch["input_ids"], batch["attention_mask"].bool()
-        steps = self.words(tokens) + self.positions[: tokens.shape[1]]
-        steps = self.encoder(steps, src_key_padding_mask=~mask)
-        return self.head((steps * mask[..., None]).sum(dim=1) / mask.sum(dim=1, keepdim=True))
+        states = self.encoder(tokens, attention_mask=mask).last_hidden_state
+        return self.head((states * mask[..., None]).sum(dim=1) / mask.sum(dim=1, keepdim=True))
 
 
 def steps_of_a_loader(samples, model, epochs, seed):
@@ -116,20 +113,20 @@ def padded(samples):
 
 
 def train(model, steps, count, title):
-    """Train `model`, and return the share of its input that was padding, and the time taken."""
+    """Train `model`, and return how many tokens its batches held, padding too, and the time."""
     optimizer = torch.optim.AdamW(model.parameters(), 2e-3, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, count)
-    real = total = 0
+    total = 0
     start = time.perf_counter()
-    for step in tqdm(steps, title, count, leave=False, unit="step", disable=not IS_FIRST):
+    quiet = None if IS_FIRST else True  # None shows the bar on a terminal only
+    for step in tqdm(steps, title, count, leave=False, unit="step", disable=quiet):
         for batch, weight in step:
             (nn.functional.cross_entropy(model(batch), batch["labels"]) * weight).backward()
-            real += int(batch["attention_mask"].sum())
             total += batch["attention_mask"].numel()
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
-    return 1 - real / total, time.perf_counter() - start
+    return total, time.perf_counter() - start
 
 
 def accuracy(model, samples):
@@ -141,30 +138,34 @@ def accuracy(model, samples):
 
 def compare(rows, epochs, seeds):
     train_set, test_set, sizes = encode(rows)
-    count, results = epochs * -(-len(train_set) // STEP_SIZE), {"random": [], "steps": []}
+    count = epochs * -(-len(train_set) // STEP_SIZE)
+    results = {"random": [], "unpad": [], "Loader": []}
     for seed in range(seeds):
-        for name, steps_of in (("random", random_batches), ("steps", steps_of_a_loader)):
+        for name, runs in results.items():
             torch.manual_seed(seed)
-            model = Classifier(*sizes)
+            model = unpad(Classifier(*sizes)) if name == "unpad" else Classifier(*sizes)
             shared = nn.parallel.DistributedDataParallel(model) if dist.is_initialized() else model
+            steps_of = steps_of_a_loader if name == "Loader" else random_batches
             steps = steps_of(train_set, shared, epochs, seed)
-            padding, seconds = train(shared, steps, count, f"{name}, seed {seed}")
-            results[name].append((padding, seconds, accuracy(model, test_set)))
+            tokens, seconds = train(shared, steps, count, f"{name}, seed {seed}")
+            tokens = token_counts(model)["computed"] if name == "unpad" else tokens
+            runs.append((tokens, seconds, accuracy(model, test_set)))
 
     means = {name: torch.tensor(runs).mean(dim=0).tolist() for name, runs in results.items()}
     lines = [
         f"{len(train_set):,} training and {len(test_set):,} held-out texts, {sizes[1]} labels",
-        f"{'batches':<10}{'padding':>9}{'time':>9}{'accuracy':>10}",
-        *(f"{name:<10}{p:>9.1%}{s:>7.1f} s{a:>10.1%}" for name, (p, s, a) in means.items()),
-        f"Steps trained {means['random'][1] / means['steps'][1]:.1f}x as fast.",
+        f"{'':<8}{'tokens computed':>16}{'time':>9}{'speed':>7}{'accuracy':>10}",
     ]
+    for name, (tokens, seconds, share) in means.items():
+        speed = means["random"][1] / seconds
+        lines.append(f"{name:<8}{tokens:>16,.0f}{seconds:>7.1f} s{speed:>6.1f}x{share:>10.1%}")
     return "\n".join(lines)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="a file of label, tab, text")
-    parser.add_argument("--epochs", type=int, default=6)
+    parser.add_argument("--epochs", type=int, default=4)
     parser.add_argument("--seeds", type=int, default=1, help="how many runs to average")
     args = parser.parse_args()
     if min(args.epochs, args.seeds) < 1:

@@ -1,6 +1,7 @@
 """Checking that a model gives the same results with `unpad` as without it."""
 
 import inspect
+import re
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -24,13 +25,12 @@ from omniloader.attention._running import (
 from omniloader.integrations._attention import NAME, switch
 from omniloader.integrations._unpad.calls import Unpadding
 
-# What a few tokens of text cannot show, by the setting that switches it on.
+# What a few tokens of text cannot show, by the pattern of the settings that switch it on.
 _UNSEEN = {
     "is_encoder_decoder": "it has an encoder and a decoder",
     "attn_temperature_tuning": "its attention depends on a token's place in the row",
-    "layerdrop": "it skips layers at random",
-    "deepstack_visual_indexes": "it adds images between its layers",
-    "cross_attention_layers": "it has cross-attention",
+    "layer_?drop": "it skips layers at random",
+    "deepstack.*|cross_attention_layers|cross_layer_interval": "it adds images between its layers",
 }
 # The first two rows share a prefix, so that the distinct tokens are as many as the batch is wide.
 _LENGTHS, _PREFIX, _WIDTH = (11, 9, 7, 2), 6, 23
@@ -51,8 +51,9 @@ def refusing(model: nn.Module) -> Iterator[None]:
 
 def check_config(model: Any) -> None:
     configs = [model.config, *(getattr(model.config, key) for key in model.config.sub_configs)]
-    for setting, reason in _UNSEEN.items():
-        if any(getattr(config, setting, None) for config in configs):
+    settings = [name for each in configs if each for name, is_on in each.to_dict().items() if is_on]
+    for pattern, reason in _UNSEEN.items():
+        if any(re.fullmatch(pattern, name) for name in settings):
             raise ValueError(reason)
 
 
@@ -208,9 +209,14 @@ def _head_takes_a_row(owner: Unpadding, run: Run, batch: Any, expected: list[Ten
 
 
 def _agree(model: Any, actual: list[Tensor], expected: list[Tensor]) -> bool:
-    limit = _LIMIT_IF_COARSE if is_coarse(model) else _LIMIT
-    # A score for each row may be near 0 by chance, so its rounding is measured against 1.
-    return [x.shape for x in actual] == [x.shape for x in expected] and all(
-        (a - b).norm() <= limit * (b.norm() + (b.numel() <= 4 * len(_LENGTHS)))
-        for a, b in zip(actual, expected, strict=True)
-    )
+    def error(a: Tensor, b: Tensor) -> Tensor:
+        # A score for each row may be near 0 by chance, so its rounding is measured against 1.
+        size = b.norm(dim=-1) + (1 if b.numel() <= 4 * len(_LENGTHS) else 1e-9)
+        return (a - b).norm(dim=-1) / size
+
+    if [each.shape for each in actual] != [each.shape for each in expected]:
+        return False
+    errors = map(error, actual, expected)
+    if is_coarse(model):  # rounding may then send a few tokens to other experts
+        return all(each.median() <= _LIMIT_IF_COARSE for each in errors)
+    return all(each.square().mean().sqrt() <= _LIMIT for each in errors)

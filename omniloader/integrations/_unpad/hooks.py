@@ -1,14 +1,15 @@
 """The places where `unpad` steps into a model: two `forward` methods, and the stack of layers."""
 
 import inspect
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache, partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
-from transformers.utils import TransformersKwargs
+from transformers.utils.generic import TransformersKwargs
 
 from omniloader._core.trees import lay_out
 from omniloader._tensors import IGNORE_INDEX
@@ -18,6 +19,8 @@ from omniloader.integrations._unpad.calls import CACHES, Call, Unpadding
 from omniloader.integrations._unpad.rows import LEAST_SAVING, Row, row_for
 
 _CALL = "unpad_call"
+_Function = TypeVar("_Function")
+_uncompiled: Callable[[_Function], _Function] = torch.compiler.disable  # it follows the lengths
 
 
 def add(model: Any, undo: ExitStack) -> Unpadding:
@@ -93,7 +96,7 @@ def _setting(module: Any, arguments: dict[str, Any], name: str) -> Any:
     return default if arguments.get(name) is None else arguments[name]
 
 
-@torch.compiler.disable
+@_uncompiled
 def _begin(module: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Call, dict[str, Any]]:
     """Return the call that `module` is part of, which the outermost makes, and its arguments."""
     owner = module._unpad
@@ -120,7 +123,7 @@ def _outer_forward(model: Any, forward: Any, call: Call, arguments: dict[str, An
     return type(output)(**{**output, "logits": row.spread(output.logits)})
 
 
-@torch.compiler.disable
+@_uncompiled
 def _row_for_head(model: Any, call: Call, arguments: dict[str, Any]) -> Row | None:
     """Put the labels in one row, if transformers' own head and loss are to get all the tokens."""
     own, real, kept = type(model).forward, call.real.numpy(), arguments.get("logits_to_keep")
@@ -160,7 +163,7 @@ class _NoCache:
     __getitem__ = __getattr__
 
 
-@torch.compiler.disable
+@_uncompiled
 def _before_layer(layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
     call = kwargs.get(_CALL)
     if call is None or not call.unpads:
@@ -180,7 +183,7 @@ def _before_layer(layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
     return tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :], strict=True))
 
 
-@torch.compiler.disable
+@_uncompiled
 def _after_layer(layer: nn.Module, _: Any, kwargs: dict[str, Any], output: Any) -> Any:
     call = kwargs.get(_CALL)
     # A wrapper, such as FSDP's or a checkpoint's, may have taken the layer's place in the list.
