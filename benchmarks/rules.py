@@ -127,7 +127,7 @@ def kept_apart(title, lengths, keys, apart, stream=None):
     }
     if stream:
         kinds["spread, as by Loader"] = each = build(pool_size=3200)
-        each._loops.replan(replace(each._loops.plans.planner, spread_copies=True))
+        each._cursor.replan(replace(each._cursor.feed.planner, spread_copies=True))
     padded = {name: ol.padding_report(each, lengths).padded for name, each in kinds.items()}
     for name, each in kinds.items():
         saved = (padded["random"] - padded[name]) / (padded["random"] - padded["bucketed"])

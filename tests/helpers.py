@@ -26,6 +26,7 @@ from omniloader import (
     TemperatureStrategy,
     TokenBudgetBatchSampler,
 )
+from omniloader._state.planners import of_version
 
 ROOT = Path(__file__).parent.parent
 
@@ -70,13 +71,13 @@ def at_epoch(sampler, epoch):
     return list(sampler)
 
 
-def seek_planner_1(sampler, epoch):
-    sampler._loops.cursor.seek(sampler._loops.plans.place_at(epoch, 0, version=1))
+def use_planner_1(sampler):
+    sampler._cursor.replan(of_version(sampler._cursor.feed.planner, 1))
 
 
 def spread_copies_in(sampler):
     """Plan as a Loader does."""
-    sampler._loops.replan(replace(sampler._loops.plans.planner, spread_copies=True))
+    sampler._cursor.replan(replace(sampler._cursor.feed.planner, spread_copies=True))
 
 
 def drawn(stream, lengths):

@@ -7,7 +7,7 @@ unserved batches begin the next.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Protocol
 
 import numpy as np
@@ -83,8 +83,8 @@ class Section:
     def repeats(self) -> list[int]:
         """The places in `plan` of the batches that only fill a step."""
         first = len(self.whole_steps)
-        tail = self.plan.order[first:].tolist()
-        return [first + at for at, batch in enumerate(tail) if tail.index(batch) < at]
+        served = np.unique(self.plan.order[first:], return_index=True)[1]
+        return np.delete(np.arange(first, len(self.plan)), served).tolist()
 
     @property
     def unserved(self) -> Plan:
@@ -211,13 +211,8 @@ class Epoch:
             read = min(read + window, size)
         last = read >= size  # a state of a longer order has read more, and fails its digest
         whole_epoch, changed = last and not step, len(bookmark.phases) > 1
-        plan, left_over = form_steps(
-            planner,
-            waiting,
-            lambda purpose: self._seed(planner, purpose, step),
-            last=last,
-            strict=whole_epoch and not changed,
-        )
+        seeds = partial(self._seed, planner, place=step)
+        plan, left_over = form_steps(planner, waiting, seeds, last=last)
         if last:
             notes += notes_on_tail(planner, waiting, plan, left_over, whole_epoch, changed)
         if whole_epoch and size and not len(waiting):
@@ -263,10 +258,8 @@ class Epoch:
 
 def _covers(planner: Planner, plan: Plan, other: Plan) -> bool:
     """Say whether each queue of `plan` is at least as long as that of `other`."""
-    (keys, sizes), (other_keys, other_sizes) = (
-        queue_sizes(planner, plan),
-        queue_sizes(planner, other),
-    )
+    keys, sizes = queue_sizes(planner, plan)
+    other_keys, other_sizes = queue_sizes(planner, other)
     shared = np.isin(keys, other_keys)
     return shared.sum() == len(other_keys) and bool((sizes[shared] >= other_sizes).all())
 

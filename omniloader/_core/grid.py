@@ -33,12 +33,12 @@ def _queue_keys(planner: Planner, plan: Plan) -> Array:
 
 
 def form_steps(
-    planner: Planner, plan: Plan, seeds: Callable[[str], int], *, last: bool, strict: bool
+    planner: Planner, plan: Plan, seeds: Callable[[str], int], *, last: bool
 ) -> tuple[Plan, Plan]:
     """Return `plan` in the order of its steps, and the batches that are left over.
 
     Before the epoch's `last` batches, an incomplete step is left over for later. After them the
-    grid's `tail` decides. Too few samples for whole steps is an error only if `strict`.
+    grid's `tail` decides.
     """
     if not last:
         served, left_over = _steps_so_far(planner, plan)
@@ -48,10 +48,10 @@ def form_steps(
         parts = [plan.serving(queue).joined() for queue in queues(planner, plan).values()]
     kept, spares = [], []
     for part in parts:
-        part, spare = _whole_steps(planner, part, seed, strict)
+        part, spare = _whole_steps(planner, part, seed)
         spares.append(part.serving(part.order[spare]).joined())
         order = np.delete(part.order, spare)
-        if _balances(planner) and len(order):
+        if planner.balances and len(order):
             order = order[steps_by_cost(planner.costs(part)[order], grid.size)]
         kept.append(part.serving(order))
     return _shuffled(planner, chained(kept), seeds), chained(spares)
@@ -73,12 +73,12 @@ def _steps_so_far(planner: Planner, plan: Plan) -> tuple[Plan, Plan]:
     keys = _queue_keys(planner, plan)
     is_served = in_whole_batches(keys, planner.grid.size)
     order = plan.order[is_served]
-    if _balances(planner):
+    if planner.balances:
         order = order[np.lexsort((planner.costs(plan)[order], keys[is_served]))]
     return plan.serving(order), plan.serving(plan.order[~is_served]).joined()
 
 
-def _whole_steps(planner: Planner, plan: Plan, seed: int, strict: bool) -> tuple[Plan, Array]:
+def _whole_steps(planner: Planner, plan: Plan, seed: int) -> tuple[Plan, Array]:
     """Return `plan`, split if need be, and the places in its order that no step has room for."""
     size, tail = planner.grid.size, planner.grid.tail
     excess = len(plan) % size
@@ -87,16 +87,8 @@ def _whole_steps(planner: Planner, plan: Plan, seed: int, strict: bool) -> tuple
     if tail == "drop":
         # At random: by cost or by place, the same samples would go in every epoch.
         return plan, permutation(len(plan), seed)[:excess]
-    needed, units = len(plan) + size - excess, int(planner.leads(plan).sum())
-    if needed <= units:
+    if len(plan) + size - excess <= planner.leads(plan).sum():
         return _split_to_steps(planner, plan, excess), np.arange(0)
-    if strict:
-        remedy = "tail='drop'" + ", or for evaluation tail='uneven'" * (not planner.grid.same_group)
-        raise ValueError(
-            f"whole steps of {size} need {needed} batches, but {_owner(planner, plan)} has only "
-            f"{units} {'together groups' if planner.rules.together else 'samples'}; use larger "
-            f"batches, or {remedy}"
-        )
     return plan, sort_pools(plan.sizes)[:excess]
 
 
@@ -104,25 +96,13 @@ def _split_to_steps(planner: Planner, plan: Plan, excess: int) -> Plan:
     """Split the costliest batches or, if a `cost` says that ranks wait less, the cheapest ones."""
     size = planner.grid.size
     options = [planner.split(plan, size - excess)]
-    if planner.limits.pricing.cost and _balances(planner):
+    if planner.limits.pricing.cost and planner.balances:
         rising = plan.order[sort_pools(planner.costs(plan)[plan.order])]
         cheapest, others = (plan.serving(part).joined() for part in np.split(rising, [excess]))
         if planner.leads(cheapest).sum() >= size:
             options.append(chained([planner.split(cheapest, size - excess), others]))
             options.sort(key=lambda each: np.sort(planner.costs(each))[size - 1 :: size].sum())
     return options[0]
-
-
-def _owner(planner: Planner, plan: Plan) -> str:
-    keys = planner.rules.group_by
-    if keys and planner.grid.same_group:
-        return f"the group_by key {keys.name(keys.at(plan.indices[:1])[0])}"
-    return "the epoch"
-
-
-def _balances(planner: Planner) -> bool:
-    # Without shuffling, the order may be a curriculum. Planner 1 sorted it all the same.
-    return planner.grid.balance and (planner.shuffle or planner.version == 1)
 
 
 def steps_by_cost(costs: Array, size: int) -> Array:
@@ -141,9 +121,7 @@ def _shuffled(planner: Planner, plan: Plan, seeds: Callable[[str], int]) -> Plan
     whole = len(plan) - len(plan) % grid.size
     steps = plan.order[:whole].reshape(-1, grid.size)
     order = np.append(steps[permutation(len(steps), seeds("steps"))], plan.order[whole:])
-    if planner.version > 1:
-        order = order[sort_pools(permutation(len(order), seeds("ranks")), grid.size)]
-    return plan.serving(order)
+    return plan.serving(planner.among_ranks(order, seeds("ranks")))
 
 
 @dataclass(frozen=True)

@@ -19,9 +19,8 @@ def notes_on_batches(planner: Planner, plan: Plan, left_out: Array) -> list[str]
     # Without a window, the sampler has said so when it was built.
     if planner.limits.oversize == "skip" and len(left_out) and planner.window:
         notes.append(f"skipping samples that do not fit {planner.limits}")
-    if not (planner.rules.apart or planner.rules.together or planner.spreads) and copies_crowd(
-        plan
-    ):
+    places_copies = planner.rules.apart or planner.rules.together or planner.spreads
+    if not places_copies and copies_crowd(plan):
         notes.append(
             "copies of an oversampled index share a batch far more often than in random batches, "
             "because they have the same length; use Loader, or pass apart='copies'"
@@ -55,12 +54,19 @@ def notes_on_tail(
     planner: Planner, batches: Plan, plan: Plan, left_over: Plan, whole_epoch: bool, changed: bool
 ) -> list[str]:
     grid = planner.grid
+    if len(plan) > len(batches) and planner.drops_last:
+        return [
+            "tail='split' makes short batches to even out the ranks, although drop_last=True; "
+            "pass tail='drop' to keep every batch full"
+        ]
+    if grid.tail != "drop":
+        return []
     if whole_epoch and len(batches) and not len(plan):
         raise ValueError(
             f"tail='drop' leaves the epoch empty: its {len(batches)} batches make no whole step "
             f"of {grid.size}; use tail='split', smaller batches or more data"
         )
-    if grid.tail == "drop" and len(left_over) and changed and not len(plan):
+    if len(left_over) and changed and not len(plan):
         return [
             f"{len(left_over.indices)} samples are left out of this epoch, because too few "
             f"remain to fill a step of {grid.size} batches"
@@ -72,9 +78,4 @@ def notes_on_tail(
                 f"{planner.rules.group_by.name(key)}, because it has fewer than {grid.size} "
                 "batches; use tail='split' or smaller batches"
             ]
-    if len(plan) > len(batches) and planner.drops_last:
-        return [
-            "tail='split' makes short batches to even out the ranks, although drop_last=True; "
-            "pass tail='drop' to keep every batch full"
-        ]
     return []

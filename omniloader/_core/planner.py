@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 
@@ -14,12 +15,10 @@ from omniloader._core.plan import Plan, checksum, ranges
 from omniloader._core.policies import Buckets, Policy, has_own_cut, limits_of
 from omniloader._core.rules import Rules
 from omniloader._core.seeding import permutation
-from omniloader._core.sorting import runs_of
+from omniloader._core.sorting import runs_of, sort_pools
 from omniloader._core.splitting import split_costliest
 
-VERSION = 4  # rises when the same lengths, settings and order would give another plan
 _POOL_BATCHES = 100
-_MANY_COPIES = 0.01
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,9 @@ class Planner:
     cut: Cut | None = None  # a sampler's own, in place of the policy's
     grid: Grid = Grid()
     spread_copies: bool = False
-    version: int = VERSION
+
+    version: ClassVar[int] = 4  # rises when the same arguments would give another plan
+    _many_copies: ClassVar[float] = 0.01
 
     @cached_property
     def limits(self) -> Limits:
@@ -95,6 +96,15 @@ class Planner:
     def spreads(self) -> bool:
         return self.spread_copies and not (self.rules.together or self.rules.apart or self.cut)
 
+    @property
+    def balances(self) -> bool:
+        """Whether steps are batches of like cost. Unshuffled, the order may be a curriculum."""
+        return self.grid.balance and self.shuffle
+
+    def among_ranks(self, order: Array, seed: int) -> Array:
+        """Shuffle the batches within each step, so that no rank always has the costliest."""
+        return order[sort_pools(permutation(len(order), seed), self.grid.size)]
+
     def room(self, indices: Array) -> Array:
         return self.limits.room(self.lengths[indices])
 
@@ -122,7 +132,8 @@ class Planner:
 
         `drop_last` applies only if these are the epoch's `last` indices.
         """
-        indices = self._under_rules(indices)
+        self.rules.check(indices)
+        indices = self._groups_in_order(indices)
         if self.drops_last and last:
             indices = self._whole_batches(indices)
         lengths = self.lengths[indices]
@@ -138,8 +149,9 @@ class Planner:
 
     def cut_whole(self, indices: Array) -> Plan:
         """Return the batches of `indices` as one pool, in no special order. None is left out."""
-        indices = self._under_rules(indices)
-        order, offsets = self._cut_pools(indices, self.lengths[indices], None, self.cut)
+        self.rules.check(indices)
+        indices = self._groups_in_order(indices)
+        order, offsets = self._cut_pools(indices, self.lengths[indices], None)
         return Plan(indices[order], offsets, np.arange(len(offsets) - 1))
 
     def ordered(self, indices: Array, offsets: Array, seed: int) -> Plan:
@@ -168,8 +180,7 @@ class Planner:
     def _skipped(self, indices: Array, lengths: Array) -> Array:
         """A `together` group is skipped whole, if a member or the whole is over the limit."""
         skipped = self.limits.skipped(lengths, indices)
-        skips = self.limits.oversize == "skip" and self.version >= 4 and len(indices)
-        if not (skips and self.rules.together):
+        if not (self.limits.oversize == "skip" and self.rules.together and len(indices)):
             return skipped
         keys = self.rules.together.at(indices)
         return np.isin(keys, np.append(keys[skipped], self._groups_over_limit(indices, keys)))
@@ -179,10 +190,9 @@ class Planner:
         fullness = self.limits.fullness(self.room(indices[members]), bounds)
         return keys[members[bounds[:-1]]][(fullness > 1 + 1e-9) & (np.diff(bounds) > 1)]
 
-    def _under_rules(self, indices: Array) -> Array:
-        """Check the rules, and put each `together` group's samples in the dataset's order."""
-        self.rules.check(indices)
-        if not self.rules.together or self.version < 3:
+    def _groups_in_order(self, indices: Array) -> Array:
+        """Put each `together` group's samples in the dataset's order."""
+        if not self.rules.together:
             return indices
         keys, ordered = self.rules.together.at(indices), np.empty_like(indices)
         rising = runs_of(indices)[0]
@@ -202,22 +212,21 @@ class Planner:
         return indices[kept]
 
     def _cut(self, indices: Array, lengths: Array) -> tuple[Array, Array]:
-        pool_size, own_cut = self.pool_size, self.cut
-        if pool_size is None and self._copies_need_pools(indices):
+        pool_size = self.pool_size
+        if self._needs_pools(indices):
             pool_size = self._pool_of_batches(self.limits.room(lengths))
-            own_cut = own_cut if self.version > 1 else None  # planner 1 failed to ask it here
-        cut = self._cut_pools(indices, lengths, pool_size, own_cut)
+        cut = self._cut_pools(indices, lengths, pool_size)
         if self.spreads and extra_copies(indices):
             groups = self.rules.group_by.at(indices) if self.rules.group_by else None
             return spread_copies(self.policy, lengths, pool_size, groups, indices, cut)
         return cut
 
     def _cut_pools(
-        self, indices: Array, lengths: Array, pool_size: int | None, own_cut: Cut | None
+        self, indices: Array, lengths: Array, pool_size: int | None
     ) -> tuple[Array, Array]:
         keys = self.rules.at(indices)
         try:
-            return cut_samples(self.policy, lengths, pool_size=pool_size, own_cut=own_cut, **keys)
+            return cut_samples(self.policy, lengths, pool_size=pool_size, own_cut=self.cut, **keys)
         except UnitTooLargeError as error:
             raise self._too_large(keys["together"], *error.args) from None
 
@@ -229,11 +238,12 @@ class Planner:
             "raise the limit or make the group smaller"
         )
 
-    def _copies_need_pools(self, indices: Array) -> bool:
+    def _needs_pools(self, indices: Array) -> bool:
         """In one large pool, the copies of an index would sort into the same batch."""
-        if not self.limits.bound_lengths or self.rules.apart or self.rules.together:
+        has_rule = self.rules.apart or self.rules.together
+        if self.pool_size or has_rule or not self.limits.bound_lengths:
             return False
-        return extra_copies(indices) > (_MANY_COPIES * len(indices) if self.version > 1 else 0)
+        return extra_copies(indices) > self._many_copies * len(indices)
 
     def _pool_of_batches(self, room: Array) -> int:
         limits, shares = self.limits, [1 / len(room)]

@@ -1,5 +1,6 @@
 """The feed whose batches are planned for a whole epoch or window, as the batch samplers' are."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -31,18 +32,21 @@ class BatchFeed(IndexedFeed):
     @override
     def _steps(self, start: IndexedPlace) -> Steps:
         items, counts = self.items_at(start), counts_at(start)
-        share = items.plans.share
-        for section in items.plans.sections(start):
+        plans, share = items.plans, items.plans.share
+        for section in plans.sections(start):
             for note in section.notes:
                 self._warn(note)
-            first = max(start.position, section.step * share.per_step)
+            first, end = max(start.position, section.step * share.per_step), plans.end_in(section)
             tally, slots = _Tally(items, section, first, counts), []
             repeats = {section.step * section.planner.grid.size + at for at in section.repeats}
-            for position, (batch, at) in enumerate(items.plans.batches(start, section), first):
+            for position, batch in enumerate(plans.batches_in(section, start), first):
                 step, within = divmod(position, share.per_step)
                 number = (step * share.num_replicas + share.rank) * share.per_step + within
-                after = tally.total if at.finished else partial(tally.at, position + 1)
-                place = IndexedPlace(*at[:6], after, start.items, start.is_apart)
+                if position + 1 == end:
+                    place = _finished(start, tally.total)
+                else:
+                    so_far = partial(tally.at, position + 1)
+                    place = start._replace(position=position + 1, section=section, counts=so_far)
                 is_repeat = number in repeats and not share.concatenate
                 slots.append(Slot(items.job(number, batch, is_repeat), place))
                 if within + 1 == share.per_step:
@@ -51,7 +55,7 @@ class BatchFeed(IndexedFeed):
             if slots:
                 yield slots
             counts = tally.total()
-        return start._replace(position=0, finished=True, section=None, counts=counts.copy)
+        return _finished(start, counts.copy)
 
     @override
     def _state_of(self, place: IndexedPlace) -> State:
@@ -75,6 +79,10 @@ class BatchFeed(IndexedFeed):
             "the order of the samples": section.digest,
             "position": (place.position, place.finished),
         }
+
+
+def _finished(start: IndexedPlace, counts: Callable[[], Array]) -> IndexedPlace:
+    return start._replace(position=0, finished=True, section=None, counts=counts)
 
 
 @dataclass(eq=False)

@@ -22,6 +22,8 @@ from omniloader._state.plans import settings_of
 # Yields a rank's steps, and returns the place at the epoch's end.
 Steps: TypeAlias = Generator[list[Slot], None, IndexedPlace]
 
+_SPARES = 1000
+
 
 class IndexedFeed(ABC):
     """A `Feed` of indexed data.
@@ -122,7 +124,8 @@ class IndexedFeed(ABC):
     def spares(self) -> Iterator[Job]:
         planner, together = self.items.planner, self.items.planner.rules.together
         keys = together.at(np.arange(len(planner.lengths))) if together else None
-        for index in range(len(planner.lengths)):
+        # Only what the sampler draws may be trained on.
+        for index in self.items.plans.draw(self.first_place()).order[:_SPARES].tolist():
             group = np.array([index]) if keys is None else np.flatnonzero(keys == keys[index])
             if not planner.skipped(group).any():
                 yield self.items.job(0, group.tolist())
@@ -180,5 +183,5 @@ def _unserved(items: Items, state: State) -> Array:
     if state.is_drawn:
         place = drawn_place(plans, state)
         return plans.step_order(place)[place.read :]
-    batches = (batch for batch, _ in plans.walk(plans.place_of(state, replan=True)))
+    batches = plans.batches(plans.place_of(state, replan=True))
     return np.sort(np.fromiter(chain.from_iterable(batches), np.int64))

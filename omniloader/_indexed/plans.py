@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
 from omniloader._checks import Array
 from omniloader._core.drawing import step_order
 from omniloader._core.epochs import Bookmark, Epoch, Order, Phase, Section
 from omniloader._core.grid import Share
-from omniloader._core.planner import VERSION, Planner
+from omniloader._core.planner import Planner
 from omniloader._indexed.order import IndexSource
 from omniloader._state.indexed import State
+from omniloader._state.planners import of_version
 from omniloader._state.plans import resumed, saved_plan
 
 T = TypeVar("T")
@@ -57,13 +59,11 @@ class Plans:
         epoch = (self.source.epoch or 0) if epoch is None else epoch
         return IndexedPlace(epoch, self._or_own(before and before.torch_seed))
 
-    def place_at(
-        self, epoch: int, position: int, version: int = VERSION, before: Any = None
-    ) -> IndexedPlace:
+    def place_at(self, epoch: int, position: int, version: int) -> IndexedPlace:
         """Return the place after `position` batches, in the order of planner `version`."""
-        place, steps = self.first_place(epoch, before), -(-position // self.share.per_step)
-        first = self.draw(place).first(replace(self.planner, version=version))
-        return place._replace(position=position, section=first.reach(steps))
+        start = self.first_place(epoch)
+        first = self.draw(start).first(of_version(self.planner, version))
+        return self.after(start._replace(section=first), position)
 
     def numbered_from(self, start: IndexedPlace, step: int) -> IndexedPlace:
         """Return the `start` of an epoch, with its first step numbered `step`."""
@@ -85,26 +85,29 @@ class Plans:
     def sections(self, start: IndexedPlace) -> Iterator[Section]:
         return iter(()) if start.finished else self.section(start).onwards()
 
-    def batches(
-        self, start: IndexedPlace, section: Section
-    ) -> Iterator[tuple[list[int], IndexedPlace]]:
-        """Yield this rank's batches in `section` that lie after `start`, each with its place."""
-        share, (epoch, torch_seed) = self.share, start[:2]
-        first = section.step * share.per_step
-        # With tail="uneven", a rank's own last batch need not be the epoch's. Rank 0's is.
-        end = first + replace(share, rank=0).count(len(section.plan)) if section.last else None
-        behind = max(start.position, first)
-        for position, batch in enumerate(
-            share.of(section.plan).batches(behind - first), behind + 1
-        ):
-            if position == end:
-                yield batch, IndexedPlace(epoch, torch_seed, finished=True)
-            else:
-                yield batch, IndexedPlace(epoch, torch_seed, position, False, section)
+    def batches(self, start: IndexedPlace) -> Iterator[list[int]]:
+        """Yield this rank's batches from `start` to the epoch's end."""
+        return chain.from_iterable(self.batches_in(each, start) for each in self.sections(start))
 
-    def walk(self, start: IndexedPlace) -> Iterator[tuple[list[int], IndexedPlace]]:
-        """Yield the same for all sections."""
-        return (pair for section in self.sections(start) for pair in self.batches(start, section))
+    def batches_in(self, section: Section, start: IndexedPlace) -> Iterator[list[int]]:
+        behind = start.position - section.step * self.share.per_step
+        return self.share.of(section.plan).batches(max(behind, 0))
+
+    def after(self, start: IndexedPlace, count: int, near: Section | None = None) -> IndexedPlace:
+        """Return the place `count` batches after `start`. A section `near` it saves planning."""
+        if not count:
+            return start
+        position = start.position + count
+        section = (near or self.section(start)).reach(-(-position // self.share.per_step))
+        if position == self.end_in(section):
+            return IndexedPlace(start.epoch, start.torch_seed, finished=True)
+        return IndexedPlace(start.epoch, start.torch_seed, position, section=section)
+
+    def end_in(self, section: Section) -> int | None:
+        """Return the position at which the epoch ends, if that is in `section`."""
+        # With tail="uneven", a rank's own last batch need not be the epoch's. Rank 0's is.
+        count = replace(self.share, rank=0).count(len(section.plan))
+        return section.step * self.share.per_step + count if section.last else None
 
     def length(self, place: IndexedPlace) -> int:
         """Return the number of this rank's batches in the whole epoch."""

@@ -8,7 +8,7 @@ from typing import Any
 from omniloader._checks import whole_number, whole_number_or_none
 from omniloader._run.feed import EVENTS, Event, Feed, Place
 
-_MAX_REWIND = 64  # how far back `consumed` can always reach
+MAX_REWIND = 64  # how far back `consumed` can always reach
 
 
 class Loop:
@@ -19,18 +19,17 @@ class Loop:
         events: How often each event has happened up to there, in earlier loops too.
         items: What it is served from, while it runs.
         early: The position of an item that it was given out of turn, as its first.
-        lead: How many of its items a DataLoader may have drawn for workers, ahead of the loop.
     """
+
+    items: Generator[Any, None, None] | None = None
+    early: int | None = None
+    is_confirmed = has_failed = False
+    missed_a_save = False  # a state was saved of another iterator while this one was open
 
     def __init__(self, start: Place, events: Counter[Event]) -> None:
         self.start, self.place, self.events = start, start, events.copy()
-        self.items: Generator[Any, None, None] | None = None
-        self.is_confirmed = self.has_failed = self.has_run_out = False
-        self.missed_a_save = False  # a state was saved of another iterator while this one was open
-        self.early: int | None = None
-        self.lead = self.outlived = 0
         # Each place with the number of items before it, in one value: a signal handler may save.
-        self._recent = deque([(0, start)], _MAX_REWIND + 1)
+        self._recent = deque([(0, start)], MAX_REWIND + 1)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"items": None}
@@ -38,10 +37,6 @@ class Loop:
     @property
     def received(self) -> int:
         return self._recent[-1][0]
-
-    @property
-    def taken(self) -> int:
-        return max(self.received - self.lead, 0)
 
     @property
     def reached(self) -> Place:
@@ -60,9 +55,9 @@ class Loop:
         """Go on to a place that lies before the next item."""
         self.place, self._recent[-1] = place, (self.received, place)
 
-    def place_after(self, consumed: int | None) -> Place | None:
+    def place_after(self, consumed: int) -> Place | None:
         """Return the place after so many items, if it is still known."""
-        return self.place if consumed is None else dict(self._recent).get(consumed)
+        return dict(self._recent).get(consumed)
 
     def stop(self) -> None:
         """End its workers and threads."""
@@ -83,7 +78,6 @@ class Cursor:
         asked: The epoch from `set_epoch`, until a loop serves it.
         running: The loops that are open, the innermost last.
         latest: The loop that was last given an item and is no look. The next epoch follows it.
-        ended: Of a batch sampler's nested loops, the last that ended while it held the place.
     """
 
     def __init__(self, feed: Feed) -> None:
@@ -93,18 +87,17 @@ class Cursor:
         self.asked: int | None = None
         self.running: list[Loop] = []
         self.latest: Loop | None = None
-        self.ended: Loop | None = None
         self._events: Counter[Event] = Counter()
         self._failed_at: tuple[int, int] | None = None  # an epoch and a position
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy has no iterators, so all its loops have been broken off.
-        return vars(self) | {"running": [], "ended": self.loop if self.latest else None}
+        return vars(self) | {"running": []}
 
     @property
     def loop(self) -> Loop | None:
         """The loop that holds the place."""
-        return self.running[-1] if self.running else self.ended or self.latest
+        return self.running[-1] if self.running else self.latest
 
     @property
     def place(self) -> Place:
@@ -139,7 +132,7 @@ class Cursor:
         """Make the next loop go on from one of the feed's places."""
         self._events = self._counted
         self._stop_all()
-        self.origin, self.latest, self.ended = place, None, None
+        self.origin, self.latest = place, None
         self.loaded = self.asked = self._failed_at = None
 
     def begin(self) -> Place:
@@ -182,7 +175,7 @@ class Cursor:
                 "next(iter(loader)), and keep no iterator"
             )
         self._stop_all(but=loop)
-        self.latest, self.ended = loop, None
+        self.latest = loop
         if self.asked == loop.start.epoch:  # some frameworks ask after the first batch
             self.asked = None
         self.confirm(loop)
@@ -206,12 +199,6 @@ class Cursor:
         if loop.is_confirmed:
             self._failed_at = loop.place.epoch, loop.place.position
 
-    def follow(self, loop: Loop) -> None:
-        """Give the place to `loop`. Unlike `keep`, it lets the loops around it go on later."""
-        self.running = [*(each for each in self.running if each is not loop), loop]
-        self.latest = loop
-        self.asked = None
-
     def close(self, loop: Loop) -> None:
         """Note that `loop` has ended, or that its iterator is gone."""
         loop.stop()
@@ -227,12 +214,13 @@ class Cursor:
             return self.feed.save(self.upcoming())
         if self.latest and self.latest is not loop:
             self.latest.missed_a_save = True
-        if loop and not loop.place_after(consumed):
+        place = loop.place_after(consumed) if loop and consumed is not None else self.place
+        if loop and not place:
             raise ValueError(
                 f"consumed={consumed}, but the loop has received {loop.received} batches, and the "
-                f"loader can go back by {_MAX_REWIND}"
+                f"loader can go back by {MAX_REWIND}"
             )
-        return self.feed.save(loop.place_after(consumed) if loop else self.place)
+        return self.feed.save(place)
 
     def load(self, state: Any, data_changed: bool = False) -> None:
         """Make the next loop go on from a state. A refused one changes nothing."""

@@ -6,11 +6,12 @@ from typing import Any
 
 from omniloader._core.epochs import Bookmark, Epoch, Phase, Section
 from omniloader._core.grid import Share
-from omniloader._core.planner import VERSION, Grid, Planner
+from omniloader._core.planner import Grid, Planner
 from omniloader._core.policies import Buckets, Budget, Packs, Policy, has_own_cut
 from omniloader._core.regimes import NativeLength
 from omniloader._core.rules import Keys, Rules
 from omniloader._state.indexed import State
+from omniloader._state.planners import of_version
 
 _AS_IT_WAS = "Build it as it was, or resume from an epoch's end"
 _GRID = ("grid_size", "balance", "tail", "same_group")
@@ -160,19 +161,14 @@ def _replay_key(planner: Planner, share: Share) -> list[Any]:
 def _bookmark(plan: Mapping[str, Any], here: Planner) -> Bookmark:
     phases = []
     for phase in plan["legs"]:
-        if phase["planner"] > VERSION:
-            raise ValueError(
-                f"state was saved by planner version {phase['planner']}, but this release has "
-                f"version {VERSION}; upgrade omniloader"
-            )
         settings = (
             settings_of(here) | {"regime": here.limits.settings()["regime"]} | phase["settings"]
         )
         planner = _planner_of(settings, here)
         # These two are no setting of the user's, so an epoch ends in the way that it began.
-        way = {"version": phase["planner"], "spread_copies": phase.get("spread_copies", False)}
-        if any(getattr(planner, name) != value for name, value in way.items()):
-            planner = replace(planner, **way)
+        if planner.spread_copies != phase.get("spread_copies", False):
+            planner = replace(planner, spread_copies=not planner.spread_copies)
+        planner = of_version(planner, phase["planner"])
         partial = tuple(phase.get("partial", Phase.partial))
         phases.append(Phase(planner, phase["step"], phase["replanned"], partial))
     return Bookmark(tuple(phases), plan["read"], tuple(map(tuple, plan["held"])))

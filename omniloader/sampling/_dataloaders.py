@@ -23,19 +23,19 @@ class Replay:
         within_loop: It was saved inside the loop, so the loop runs that epoch once more.
     """
 
-    batches: int
-    discarded: bool
-    within_loop: bool
+    batches: int = 0
+    discarded: bool = False
+    within_loop: bool = False
 
 
-def stateful_loader_replay() -> Replay | None:
+def stateful_loader_replay() -> Replay:
     """Return what a `StatefulDataLoader` that is loading its state will do, if one is.
 
     Without it, a resumed run would gain or lose an epoch.
     """
     state = frame(_STATEFUL, "__init__").get("next_iter_state")
     if not state:
-        return None
+        return Replay()
     finished = bool(state.get("_iterator_finished"))
     # Lightning moves on to the next epoch by itself, and says so only after it has called iter().
     is_lightning = frame(".loops.fit_loop", "setup_data", "run")

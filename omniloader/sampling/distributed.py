@@ -21,7 +21,7 @@ from omniloader._run.ranks import (
     resolve_rank,
 )
 from omniloader._state.plans import settings_of
-from omniloader.sampling._loops import SamplerLoops
+from omniloader.sampling._cursor import SamplerCursor
 from omniloader.sampling.front import BatchSamplerFront, plans_of
 from omniloader.sampling.planned import PlannedBatchSampler
 
@@ -81,18 +81,18 @@ class DistributedBatchSampler(BatchSamplerFront):
 
     @property
     @override
-    def _loops(self) -> SamplerLoops:
-        loops, inner = self._own_loops, plans_of(self.batch_sampler)
+    def _cursor(self) -> SamplerCursor:
+        cursor, inner = self._own_cursor, plans_of(self.batch_sampler)
         if inner is not self._followed:  # its seed or shuffle was assigned
             self._followed = inner
-            loops.replan(replace(inner.planner, grid=loops.plans.planner.grid))
-        return loops
+            cursor.replan(replace(inner.planner, grid=cursor.feed.planner.grid))
+        return cursor
 
     @override
     def __iter__(self) -> Iterator[list[int]]:
         if self._assumed_alone:
             check_alone("DistributedBatchSampler")
-        if self.batch_sampler._loops.loaded:
+        if self.batch_sampler._cursor.unused:
             raise RuntimeError(
                 "state was loaded into the wrapped batch sampler, where it has no effect; call "
                 "state_dict() and load_state_dict() on the DistributedBatchSampler"
@@ -117,7 +117,7 @@ class DistributedBatchSampler(BatchSamplerFront):
                 f"values must hold a number for each of the {len(self.lengths)} samples, "
                 f"got shape {array.shape} of {array.dtype}"
             )
-        start, plans = self._loops.start, plans_of(self)
+        start, plans = self._cursor.leader.start, plans_of(self)
         first = plans.section(start)
         steps = (section.plan.joined(self.grid_size) for section in first.onwards())
         totals = np.concatenate(
@@ -132,7 +132,7 @@ class DistributedBatchSampler(BatchSamplerFront):
         Raises:
             RuntimeError: The ranks differ. It is raised on every rank, and says what differs.
         """
-        start, plans = self._loops.start, plans_of(self)
+        start, plans = self._cursor.leader.start, plans_of(self)
         mine = {
             "epoch": start.epoch,
             "first step": "the end" if start.finished else start.position // plans.share.per_step,

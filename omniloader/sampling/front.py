@@ -20,7 +20,7 @@ from omniloader._indexed.plans import Plans
 from omniloader._run.cursor import Cursor
 from omniloader._run.ranks import gather_from_ranks
 from omniloader._samples import own_copy
-from omniloader.sampling._loops import SamplerLoops
+from omniloader.sampling._cursor import SamplerCursor
 
 _FIXED = ("sampler", "lengths", "batch_size", "num_replicas", "rank", "grid_size", "batch_sampler")
 
@@ -42,14 +42,14 @@ class BatchSamplerFront(Sampler[list[int]]):
         self.lengths, self.shuffle, self.seed = planner.lengths, planner.shuffle, planner.seed
         if planner.batch_size and not plans.is_shared:
             self.batch_size = planner.batch_size
-        self._own_loops = SamplerLoops(plans)
+        self._own_cursor = SamplerCursor(plans)
 
     @override
     def __setattr__(self, name: str, value: Any) -> None:
-        is_built = "_own_loops" in vars(self)
+        is_built = "_own_cursor" in vars(self)
         if is_built and name in ("seed", "shuffle"):
             checked: Any = whole_number(name, value, 0) if name == "seed" else bool(value)
-            self._loops.replan(replace(self._loops.plans.planner, **{name: checked}))
+            self._cursor.replan(replace(self._cursor.feed.planner, **{name: checked}))
         elif is_built and name in _FIXED and hasattr(self, name):
             is_its_own = name == "batch_size" and plans_of(self).planner.cut  # its cut() reads it
             if not (is_its_own or _is_same(value, getattr(self, name))):
@@ -60,7 +60,7 @@ class BatchSamplerFront(Sampler[list[int]]):
 
     def __copy__(self) -> "BatchSamplerFront":
         other = object.__new__(type(self))
-        vars(other).update(vars(self), _own_loops=copy(self._own_loops))
+        vars(other).update(vars(self), _own_cursor=copy(self._own_cursor))
         return other
 
     @cached_property
@@ -72,25 +72,25 @@ class BatchSamplerFront(Sampler[list[int]]):
         )
 
     @property
-    def _loops(self) -> SamplerLoops:
-        return self._own_loops
+    def _cursor(self) -> SamplerCursor:
+        return self._own_cursor
 
     @property
     def epoch(self) -> int:
         """The epoch that is running, or else the next one. After loading state, loop from here."""
-        return self._loops.start.epoch
+        return self._cursor.leader.start.epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Set the epoch of the next loop. After that, the sampler stops counting epochs itself."""
-        self._loops.source.set_epoch(epoch)
+        self._cursor.source.set_epoch(epoch)
 
     def __len__(self) -> int:
         """Return the number of batches in the epoch, including any served before a resume."""
-        return self._loops.length()
+        return self._cursor.length()
 
     @override
     def __iter__(self) -> Iterator[list[int]]:
-        return self._loops.iterator()
+        return self._cursor.iterator()
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
         """Return the position in the run, as a small dict of plain values.
@@ -99,7 +99,7 @@ class BatchSamplerFront(Sampler[list[int]]):
             consumed: How many batches the current loop has taken. It is required while a plain
                 DataLoader's workers have fetched ahead of the loop.
         """
-        return self._loops.save(consumed)
+        return self._cursor.leader.state(consumed)
 
     def load_state_dict(self, state: Mapping[str, Any], *, replan: bool = False) -> None:
         """Make the next loop continue from the saved position. Skipped samples are not read.
@@ -114,7 +114,7 @@ class BatchSamplerFront(Sampler[list[int]]):
                 Or it was saved in the middle of an epoch with other data or settings. The sampler
                 is left unchanged.
         """
-        self._loops.load(state, replan)
+        self._cursor.resume(state, replan)
 
     def costliest(self, k: int = 1) -> list[list[int]]:
         """Return the coming epoch's `k` costliest batches. Try them first to find memory errors.
@@ -123,7 +123,7 @@ class BatchSamplerFront(Sampler[list[int]]):
         """
         count, plans = whole_number("k", k), plans_of(self)
         found: list[tuple[float, list[int]]] = []
-        for section in plans.section(self._loops.upcoming).onwards():
+        for section in plans.section(self._cursor.leader.upcoming()).onwards():
             share = plans.share.of(section.plan).joined()
             costs = section.planner.costs(share)
             worst = np.argsort(-costs, kind="stable")[:count]
@@ -142,16 +142,16 @@ class BatchSamplerFront(Sampler[list[int]]):
                 lack the samples of length 0, which is what `sequence_lengths` gives a sample that
                 is `None`. For a batch without any output, pass `None`.
         """
-        last, outputs, plans = self._loops.cursor.latest, list(outputs), plans_of(self)
+        last, outputs, plans = self._cursor.leader.latest, list(outputs), plans_of(self)
         if any(isinstance(output, Mapping | tuple) for output in outputs):
             raise TypeError("each of outputs must be a list or tensor; restore one field at a time")
-        batches = [batch for batch, _ in plans.walk(last.start)] if last else []
+        batches = list(plans.batches(last.start)) if last else []
         if len(outputs) != len(batches):
             raise ValueError(
                 f"outputs must be a list of the last loop's {len(batches)} batches, not joined, "
                 f"each with one entry for each sample; got {len(outputs)} items"
             )
-        if last and not (last.place.finished or last.start.epoch == self._loops.whole_epoch):
+        if last and not (last.place.finished or last.start.epoch == self._cursor.whole_epoch):
             raise ValueError(
                 f"the last loop stopped after {last.received} of its {len(batches)} batches, so "
                 "these outputs are from another; call restore_order before you take more batches"
@@ -172,13 +172,13 @@ class BatchSamplerFront(Sampler[list[int]]):
 
 
 def plans_of(sampler: BatchSamplerFront) -> Plans:
-    return sampler._loops.plans
+    return sampler._cursor.feed
 
 
 def whole_epoch(sampler: BatchSamplerFront) -> list[Plan]:
     """Return all ranks' batches in the sampler's current epoch, as one plan for each section."""
     plans = plans_of(sampler)
-    section = plans.section(sampler._loops.start)
+    section = plans.section(sampler._cursor.leader.start)
     if section.step:  # after a resume, it is the one that was saved
         section = section.epoch.first(plans.planner)
     return [each.plan for each in section.onwards()]
@@ -186,12 +186,12 @@ def whole_epoch(sampler: BatchSamplerFront) -> list[Plan]:
 
 def lend(sampler: Any, cursor: Cursor) -> None:
     """Let a `DistributedBatchSampler` follow the cursor of the loader that serves its batches."""
-    if sampler._loops.loaded or sampler.batch_sampler._loops.loaded:
+    if sampler._cursor.unused or sampler.batch_sampler._cursor.unused:
         raise RuntimeError(
             "state was loaded into the batch sampler, where it has no effect; load it into the "
             "framework's wrapper, or resume from the framework's checkpoint"
         )
-    sampler._loops.cursor, sampler._loops.is_lent = cursor, True
+    sampler._cursor.lender = cursor
 
 
 def _owners(batch: list[int], count: int, lengths: Array) -> list[int]:

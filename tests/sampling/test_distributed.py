@@ -145,6 +145,14 @@ def test_evaluation_scores_each_sample_once(batch_size, tail):
     assert sorted(flat(flat(world(bucketed(5, batch_size), 4, tail=tail)))) == list(range(5))
 
 
+@pytest.mark.parametrize("size", [1, 3, 5])
+def test_an_epoch_too_small_to_split_repeats_batches(size):
+    with pytest.warns(UserWarning, match="served twice"):
+        shares = [list(rank) for rank in world(bucketed(size, 1), 4)]
+    assert set(map(len, shares)) == {-(-size // 4)}
+    assert set(flat(flat(shares))) == set(range(size))
+
+
 def test_step_totals_give_the_mean_over_targets_and_not_over_batches():
     targets, mean_losses = np.array([1, 3]), np.array([4.0, 0.0])
     ranks = world(LengthBucketBatchSampler(range(2), targets, 1), 2)
@@ -176,7 +184,6 @@ def test_set_epoch_on_the_wrapped_sampler_arrives():
             ),
             "twice",
         ),
-        (lambda: len(world(bucketed(5, 1), 4)[0]), "only 5 samples"),
         (lambda: world(bucketed(), 2)[0].step_totals([1, 2]), "each of the 60 samples"),
     ],
 )

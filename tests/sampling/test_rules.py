@@ -331,7 +331,6 @@ def test_bad_keys_are_named(rules, error, message):
     [
         ({}, {"same_group": True}, "without group_by"),
         ({"group_by": list("aab")}, {"same_group": True, "tail": "uneven"}, "whole steps"),
-        ({"group_by": list("aab")}, {"same_group": True}, "key 'b' has only 1 samples"),
         ({"group_by": list("aab")}, {"concatenate": True}, "against group_by"),
         ({"apart": list("aab")}, {"concatenate": True}, "against apart"),
     ],
@@ -340,6 +339,13 @@ def test_steps_that_would_break_a_rule_are_refused(rules, options, message):
     inner = ol.LengthBucketBatchSampler(range(3), [1, 2, 3], 2, **rules)
     with pytest.raises(ValueError, match=message):
         len(ol.DistributedBatchSampler(inner, 2, 0, **options))
+
+
+def test_a_key_too_rare_for_a_step_is_repeated_in_its_own():
+    inner = ol.LengthBucketBatchSampler(range(3), [1, 2, 3], 2, group_by=list("aab"))
+    with pytest.warns(UserWarning, match="served twice"):
+        shares = [list(ol.DistributedBatchSampler(inner, 2, r, same_group=True)) for r in (0, 1)]
+    assert [sorted(step) for step in zip(*shares, strict=True)] == [[[0], [1]], [[2], [2]]]
 
 
 def test_other_keys_are_refused_on_resuming():
