@@ -90,31 +90,16 @@ class StepQueue(Protocol):
 class Feed(Protocol):
     """The data and the settings, for one rank."""
 
-    @property
-    def world(self) -> World: ...
-
-    @property
-    def seed(self) -> int: ...
+    world: World
+    seed: int
+    per_step: int  # how much a whole step adds to a place's `position`
+    has_fixed_length: bool  # epochs of equally many samples are known to have the same `length`
+    endless: bool  # each loop goes on from the last, and does not begin a new epoch
+    uneven: bool  # the ranks may take different numbers of steps
 
     @property
     def size(self) -> int | None:
         """The number of samples in the data. A stream does not know it."""
-
-    @property
-    def per_step(self) -> int:
-        """How much a whole step adds to a place's `position`."""
-
-    @property
-    def has_fixed_length(self) -> bool:
-        """Whether epochs of equally many samples are known to have the same `length`."""
-
-    @property
-    def endless(self) -> bool:
-        """Whether each loop goes on from the last, and does not begin a new epoch."""
-
-    @property
-    def uneven(self) -> bool:
-        """Whether the ranks may take different numbers of steps."""
 
     @property
     def fetch(self) -> Fetch: ...

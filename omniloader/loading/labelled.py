@@ -10,8 +10,6 @@ from omniloader.collate import pad_collate
 from omniloader.data.memory import SequenceDataset
 from omniloader.sampling.bucketing import LengthBucketBatchSampler
 
-__all__ = ["make_loader"]
-
 
 def make_loader(
     sequences: Iterable[Any],

@@ -21,8 +21,6 @@ from omniloader.loading.mapping import map_data
 from omniloader.loading.steps import MeanOver, Step, loop_steps
 from omniloader.streaming._feed import stream_feed
 
-__all__ = ["Loader"]
-
 
 class Loader(BaseLoader):
     """Batch a dataset or a stream with little padding, on any number of ranks, and resume exactly.
@@ -206,9 +204,6 @@ class Loader(BaseLoader):
     def _build(self, settings: Settings) -> Built:
         _collator(settings, None)  # refuses bad arguments before any measuring
         if not is_indexed(settings.data):
-            remedy = "on a stream; set the size of a step with grid_size"
-            settings.refuse(("step_size", "step_tokens"), remedy)
-            settings.refuse(("sampler", "together", "apart"), "on a stream")
             self.dataset = settings.data
             key = None if callable(settings.length) else settings.length
             return stream_feed(settings), _collator(settings, key)

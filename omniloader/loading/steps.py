@@ -15,7 +15,7 @@ from omniloader._run.serving import MOST_IN_VAIN, Item, Server
 from omniloader._run.workers import Loaded
 from omniloader._tensors import IGNORE_INDEX
 from omniloader.attention import check_model
-from omniloader.loading._syncing import open_step, refuse_data_parallel, sync_switches
+from omniloader.loading._syncing import Switch, around, refuse_data_parallel, sync_switches, syncing
 
 MeanOver: TypeAlias = str | Callable[[Any], Any]
 _Result: TypeAlias = tuple[list[Loaded], Place, list[Event]]
@@ -43,32 +43,37 @@ class Step:
     targets: float
     _pairs: list[tuple[Any, float]] = field(repr=False)
     # These hold the model only inside functions, or Lightning would move it with the batches.
-    _open: Callable[[], AbstractContextManager[Any]] = field(repr=False)
-    _contexts: tuple[Callable[[], AbstractContextManager[Any]], ...] = field(default=(), repr=False)
+    _switches: tuple[Switch, ...] = field(repr=False)
     _on_last: Callable[[], None] = field(default=lambda: None, repr=False)
 
     def __len__(self) -> int:
         return len(self._pairs)
 
     def __iter__(self) -> Iterator[tuple[Any, float]]:
-        with self._open() as before:
-            for pair in self._pairs[:-1]:
-                before(False)
-                with ExitStack() as stack:
-                    for context in self._contexts:
-                        stack.enter_context(context())
-                    yield pair
-            before(True)
-            self._on_last()
-            yield self._pairs[-1]
+        with ExitStack() as stack:
+            switches = [stack.enter_context(switch()) for switch in self._switches]
+            for number, pair in enumerate(self._pairs, 1):
+                for before in switches:
+                    before(number == len(self))
+                if number == len(self):
+                    self._on_last()
+                yield pair
 
     def map(self, function: Callable[[Any], Any]) -> "Step":
         """Return the same step with `function` applied to each batch, as to move it to a device."""
         return replace(self, _pairs=[(function(batch), weight) for batch, weight in self._pairs])
 
     def within(self, context: Callable[[], AbstractContextManager[Any]]) -> "Step":
-        """Return the same step, with `context()` around every micro-batch but the last."""
-        return replace(self, _contexts=(*self._contexts, context))
+        """Return the same step, with `context()` around every micro-batch but the last.
+
+        For DDP's `no_sync`, pass `model=` to `steps` instead: that also holds for zipped steps.
+        """
+        return replace(self, _switches=(*self._switches, partial(around, context)))
+
+
+def synced_by(step: Step, owner: Any, set_sync: Callable[[bool], None]) -> Step:
+    """Return `step`, which tells a framework's `owner` before each micro-batch whether to sync."""
+    return replace(step, _switches=(*step._switches, partial(syncing, owner, set_sync)))
 
 
 def loop_steps(loader: BaseLoader, mean_over: MeanOver, model: Any) -> Generator[Step, None, None]:
@@ -117,8 +122,7 @@ def _steps(
     server: Server, mean_over: MeanOver, model: Any, batches: int | None, start: Place
 ) -> Generator[Item, None, None]:
     weigher = _Weigher(mean_over, server.feed.world)
-    opener = partial(open_step, sync_switches(model))
-    in_vain, has_served = 0, False
+    switches, in_vain, has_served = sync_switches(model), 0, False
     with closing(server.loaded(start, whole_steps=not batches)) as results:
         for loaded, place, events in _joined(results, batches or 1):
             if not loaded:  # the epoch's end
@@ -132,7 +136,7 @@ def _steps(
             if in_vain == MOST_IN_VAIN:
                 raise ValueError(f"{in_vain} steps in a row have no target: {_NO_TARGET}")
             if targets:
-                has_served, step = True, Step(indices, targets, pairs, opener)
+                has_served, step = True, Step(indices, targets, pairs, switches)
                 yield Item(step.map(server.on_device), indices, place, events)
                 continue
             server.warn(

@@ -3,6 +3,7 @@
 from omniloader._core.balancing import balance
 from omniloader._core.policies import Buckets, Budget, Packs, Policy
 from omniloader._core.seeding import epoch_seed
+from omniloader._indexed.order import ShuffledSampler, SizedSampler
 from omniloader.sampling.bucketing import LengthBucketBatchSampler
 from omniloader.sampling.budgets import PackingBatchSampler, TokenBudgetBatchSampler
 from omniloader.sampling.canonical import (
@@ -13,7 +14,7 @@ from omniloader.sampling.canonical import (
     covered_canonical_groups,
 )
 from omniloader.sampling.distributed import DistributedBatchSampler
-from omniloader.sampling.indices import OmniSampler, ShuffledSampler, SizedSampler
+from omniloader.sampling.indices import OmniSampler
 from omniloader.sampling.mixing import (
     AnnealedTemperatureStrategy,
     FixedWeightStrategy,

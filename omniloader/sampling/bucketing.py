@@ -3,14 +3,13 @@
 from typing import Literal
 
 from numpy.typing import ArrayLike
+from typing_extensions import Unpack
 
 from omniloader._checks import whole_number_or_none
 from omniloader._core.costs import Cost
 from omniloader._core.policies import Buckets
 from omniloader._indexed.order import SizedSampler
-from omniloader.sampling.planned import ApartKeys, PlannedBatchSampler
-
-__all__ = ["LengthBucketBatchSampler", "SizedSampler"]
+from omniloader.sampling.planned import PlannedBatchSampler, PlanOptions
 
 
 class LengthBucketBatchSampler(PlannedBatchSampler):
@@ -39,24 +38,11 @@ class LengthBucketBatchSampler(PlannedBatchSampler):
         *,
         remainder: Literal["single", "spread"] = "single",
         cost: Cost | None = None,
-        num_batches: int | None = None,
-        window: int | None = None,
-        group_by: ArrayLike | None = None,
-        together: ArrayLike | None = None,
-        apart: ApartKeys | None = None,
+        **options: Unpack[PlanOptions],
     ) -> None:
         policy = Buckets(batch_size, remainder=remainder, drop_last=drop_last, cost=cost)
         multiplier = whole_number_or_none("bucket_multiplier", bucket_multiplier)
+        pool = multiplier and multiplier * policy.batch_size
         super().__init__(
-            sampler,
-            lengths,
-            policy,
-            pool_size=multiplier and multiplier * policy.batch_size,
-            num_batches=num_batches,
-            window=window,
-            group_by=group_by,
-            together=together,
-            apart=apart,
-            shuffle=shuffle,
-            seed=seed,
+            sampler, lengths, policy, pool_size=pool, shuffle=shuffle, seed=seed, **options
         )

@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from typing import ClassVar, Literal
 
 from numpy.typing import ArrayLike
+from typing_extensions import Unpack
 
 from omniloader._core.costs import Cost
 from omniloader._core.policies import Budget, Packs
 from omniloader._core.regimes import NativeLength, Regime
 from omniloader._indexed.order import SizedSampler
-from omniloader.sampling.planned import ApartKeys, PlannedBatchSampler
-
-__all__ = ["PackingBatchSampler", "TokenBudgetBatchSampler"]
+from omniloader.sampling.planned import PlannedBatchSampler, PlanOptions
 
 
 class _LimitedBatchSampler(PlannedBatchSampler):
@@ -31,13 +30,9 @@ class _LimitedBatchSampler(PlannedBatchSampler):
         cost: Cost | None = None,
         max_cost: float | None = None,
         pool_size: int | None = None,
-        num_batches: int | None = None,
-        window: int | None = None,
-        group_by: ArrayLike | None = None,
-        together: ArrayLike | None = None,
-        apart: ApartKeys | None = None,
         shuffle: bool = True,
         seed: int = 0,
+        **options: Unpack[PlanOptions],
     ) -> None:
         policy = self._policy(
             max_tokens,
@@ -48,17 +43,7 @@ class _LimitedBatchSampler(PlannedBatchSampler):
             max_cost=max_cost,
         )
         super().__init__(
-            sampler,
-            lengths,
-            policy,
-            pool_size=pool_size,
-            num_batches=num_batches,
-            window=window,
-            group_by=group_by,
-            together=together,
-            apart=apart,
-            shuffle=shuffle,
-            seed=seed,
+            sampler, lengths, policy, pool_size=pool_size, shuffle=shuffle, seed=seed, **options
         )
 
 

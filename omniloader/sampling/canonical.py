@@ -9,6 +9,7 @@ package's: the order matches index for index, and `len()` counts samples.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from dataclasses import dataclass
 from math import lcm
 from typing import Any
 
@@ -17,14 +18,6 @@ from torch.utils.data import DataLoader, Sampler
 from typing_extensions import override
 
 from omniloader._checks import one_of, whole_number
-
-__all__ = [
-    "CanonicalGroupBatchSampler",
-    "build_canonical_group_batch_sampler",
-    "build_canonical_mimo_data_loader",
-    "canonical_grid_size",
-    "covered_canonical_groups",
-]
 
 
 def canonical_grid_size(module_dp_sizes: Iterable[int]) -> int:
@@ -117,11 +110,9 @@ def build_canonical_group_batch_sampler(
         raise ValueError(
             f"consumed_samples={consumed} must be a multiple of micro_batch_size={size}"
         )
-    cyclic = dataloader_type == "cyclic"
-    order = _EpochOrder(total, grid_size, data_sharding) if cyclic else None
-    return CanonicalGroupBatchSampler(
-        [_GroupSampler(total, consumed, size, grid_size, int(group), order) for group in groups]
-    )
+    is_cyclic, own = dataloader_type == "cyclic", list(map(int, groups))
+    windows = _Windows(total, consumed, size, grid_size, own, is_cyclic, data_sharding)
+    return CanonicalGroupBatchSampler([windows])
 
 
 def build_canonical_mimo_data_loader(
@@ -168,43 +159,32 @@ def build_canonical_mimo_data_loader(
     )
 
 
-class _EpochOrder:
-    """The shuffled epoch, drawn once for all the groups of a rank."""
+@dataclass
+class _Windows:
+    """What some `groups` read of each global micro-batch of `size` samples."""
 
-    def __init__(self, total: int, grid_size: int, sharded: bool) -> None:
-        self.size = total // grid_size if sharded else total
-        self.grid_size, self.sharded = grid_size, sharded
-        self.epoch, self.permutation = -1, torch.empty(0)
-
-    def of_group(self, group: int, epoch: int) -> torch.Tensor:
-        if epoch != self.epoch:
-            generator = torch.Generator().manual_seed(epoch)
-            self.epoch, self.permutation = epoch, torch.randperm(self.size, generator=generator)
-        if self.sharded:
-            return self.permutation + group * self.size
-        return self.permutation[group :: self.grid_size]
-
-
-class _GroupSampler:
-    """One group's window of each global micro-batch: in sequence, or in a cyclic `order`."""
-
-    def __init__(
-        self, total: int, consumed: int, size: int, grid: int, group: int, order: _EpochOrder | None
-    ) -> None:
-        self.total, self.consumed_samples, self.size = total, consumed, size
-        self.width, self.group, self.order = size // grid, group, order
+    total: int
+    consumed: int
+    size: int
+    grid_size: int
+    groups: list[int]
+    is_cyclic: bool
+    is_sharded: bool
 
     def __len__(self) -> int:
         return self.total
 
     def __iter__(self) -> Iterator[list[int]]:
-        if self.order is None:
-            for start in range(self.consumed_samples, self.total - self.size + 1, self.size):
-                first = start + self.group * self.width
-                yield list(range(first, first + self.width))
+        grid, width = self.grid_size, self.size // self.grid_size
+        if not self.is_cyclic:
+            for start in range(self.consumed, self.total - self.size + 1, self.size):
+                yield [start + group * width + at for group in self.groups for at in range(width)]
             return
-        epoch, offset = divmod(self.consumed_samples, self.total)
-        windows = self.order.of_group(self.group, epoch).reshape(-1, self.width).numpy()
+        epoch, offset = divmod(self.consumed, self.total)
+        count = self.total // grid if self.is_sharded else self.total
+        order = torch.randperm(count, generator=torch.Generator().manual_seed(epoch))
+        shares = [order + at * count if self.is_sharded else order[at::grid] for at in self.groups]
+        windows = torch.cat([share.reshape(-1, width) for share in shares], dim=1).numpy()
         for window in windows[offset // self.size :]:
-            self.consumed_samples += self.size
+            self.consumed += self.size
             yield window.tolist()

@@ -25,8 +25,6 @@ from omniloader.sampling._cursor import SamplerCursor
 from omniloader.sampling.front import BatchSamplerFront, plans_of
 from omniloader.sampling.planned import PlannedBatchSampler
 
-__all__ = ["DistributedBatchSampler"]
-
 
 @PlannedBatchSampler.register  # so that one isinstance test finds any of our batch samplers
 class DistributedBatchSampler(BatchSamplerFront):

@@ -7,12 +7,10 @@ import numpy as np
 from typing_extensions import override
 
 from omniloader._checks import Array
-from omniloader._indexed.order import ArraySampler, ShuffledSampler, SizedSampler
+from omniloader._indexed.order import ArraySampler
 from omniloader._run.ranks import group_size, resolve_rank
 from omniloader.sampling import _guards
 from omniloader.sampling.mixing import MixingStrategy
-
-__all__ = ["OmniSampler", "ShuffledSampler", "SizedSampler"]
 
 
 class OmniSampler(ArraySampler):

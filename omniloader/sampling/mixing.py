@@ -13,15 +13,6 @@ from omniloader._core.plan import offsets_of, ranges
 from omniloader._core.seeding import epoch_seed, permutation
 from omniloader.sampling.subsampling import ExhaustionPolicy, SubsampleConfig, draw_from
 
-__all__ = [
-    "AnnealedTemperatureStrategy",
-    "FixedWeightStrategy",
-    "MixingStrategy",
-    "ProportionalStrategy",
-    "RoundRobinStrategy",
-    "TemperatureStrategy",
-]
-
 
 class MixingStrategy(ABC):
     """Decides how datasets are mixed in each epoch. Subclass it and write `target_counts`.

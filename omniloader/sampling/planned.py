@@ -1,7 +1,7 @@
 """The general batch sampler, which takes any index sampler and any policy."""
 
 from abc import ABC
-from typing import Literal, TypeAlias
+from typing import TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,9 +16,15 @@ from omniloader._indexed.planning import check_members, new_planner
 from omniloader._indexed.plans import Plans
 from omniloader.sampling.front import BatchSamplerFront, plans_of
 
-__all__ = ["PlannedBatchSampler"]
 
-ApartKeys: TypeAlias = ArrayLike | Literal["copies"]
+class PlanOptions(TypedDict, total=False):
+    """The arguments of `PlannedBatchSampler` that its subclasses pass on."""
+
+    num_batches: int | None
+    window: int | None
+    group_by: ArrayLike | None
+    together: ArrayLike | None
+    apart: ArrayLike | None
 
 
 class PlannedBatchSampler(BatchSamplerFront, ABC):
@@ -61,7 +67,7 @@ class PlannedBatchSampler(BatchSamplerFront, ABC):
         window: int | None = None,
         group_by: ArrayLike | None = None,
         together: ArrayLike | None = None,
-        apart: ApartKeys | None = None,
+        apart: ArrayLike | None = None,
         shuffle: bool = True,
         seed: int = 0,
     ) -> None:

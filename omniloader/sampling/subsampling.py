@@ -9,8 +9,6 @@ import numpy as np
 from omniloader._checks import Array, non_negative_numbers, whole_number_or_none
 from omniloader._core.seeding import epoch_seed, permutation
 
-__all__ = ["ExhaustionPolicy", "SubsampleConfig"]
-
 
 class ExhaustionPolicy(Enum):
     """Whether an epoch's samples depend on those that earlier epochs used."""

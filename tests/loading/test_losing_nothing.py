@@ -108,6 +108,20 @@ def test_a_lone_rank_repeats_nothing_to_fill_its_grid():
     assert (sorted(served + flat(loader)), loader.counts[0]["repeated"]) == (list(range(9)), 0)
 
 
+def test_an_epoch_too_small_to_split_loses_nothing():
+    ranks = [Loader(rows(3), Budget(48), collate_fn=ids, num_replicas=4, rank=r) for r in range(4)]
+    (step,) = zip(*ranks, strict=True)
+    assert set(flat(step)) == {0, 1, 2}
+    assert sum(loader.counts[0]["samples"] for loader in ranks) == 3
+
+
+@pytest.mark.filterwarnings("ignore:the sample at")
+def test_a_rank_without_a_batch_repeats_none_that_the_sampler_holds_out():
+    data, ranks = [*rows(2), None, rows(4)[3]], {"num_replicas": 2, "rank": 0}
+    loader = Loader(data, batch_size=1, sampler=[2, 3], shuffle=False, collate_fn=ids, **ranks)
+    assert list(loader) == [[3]]
+
+
 def test_restore_order_passes_over_a_samplers_repeats():
     def build(grid_size):
         inner = ol.LengthBucketBatchSampler(range(9), range(9), 4, shuffle=False)

@@ -1,5 +1,6 @@
 """Steps under the wrappers that synchronise gradients."""
 
+from contextlib import contextmanager
 from itertools import product
 
 import pytest
@@ -10,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from omniloader import Buckets, Loader
 from omniloader._run.ranks import World, gather_from_ranks, sum_over_ranks
+from omniloader.loading.steps import synced_by
 from tests.loading.common import POLICIES, rows
 from tests.ranks import on_ranks
 
@@ -76,6 +78,29 @@ def everything():
 @pytest.mark.processes
 def test_on_two_ranks():
     on_ranks(2, everything)
+
+
+@pytest.mark.parametrize("counts", list(product([1, 2, 3], repeat=2)))
+def test_a_framework_syncs_when_the_first_of_two_zipped_steps_ends(counts):
+    owner, told = new_model(), []
+    steps = [synced_by(step_of(None, count), owner, told.append) for count in counts]
+    assert [told[-1] for _ in zip(*steps, strict=False)] == [
+        number == min(map(len, steps)) for number in range(1, min(map(len, steps)) + 1)
+    ]
+    assert told[-1]
+
+
+def test_within_surrounds_each_micro_batch_but_the_last():
+    @contextmanager
+    def context():
+        events.append("(")
+        yield
+        events.append(")")
+
+    events = []
+    step = step_of(None).within(context)
+    events.extend("." for _ in step)
+    assert "".join(events) == "(.)" * (len(step) - 1) + "."
 
 
 @pytest.mark.parametrize("policy", POLICIES.values(), ids=POLICIES)
