@@ -71,8 +71,9 @@ def at_epoch(sampler, epoch):
     return list(sampler)
 
 
-def use_planner_1(sampler):
+def seek_planner_1(sampler, epoch):
     sampler._cursor.replan(of_version(sampler._cursor.feed.planner, 1))
+    sampler._cursor.seek(sampler._cursor.feed.first_place(epoch))
 
 
 def spread_copies_in(sampler):

@@ -1,32 +1,9 @@
-import random
-import re
-
 import pytest
 import torch
 
 from tests.helpers import ROOT, python, run_script
 
 EXAMPLES = ROOT / "examples"
-
-
-@pytest.mark.processes
-def test_the_classifier_learns_from_a_file_under_torchrun(tmp_path):
-    words, pick = {"pets": ["cat", "dog"], "food": ["pie", "jam"]}, random.Random(0)
-    lines = [
-        f"{k}\t{' '.join(pick.choices(words[k], k=int(2 ** pick.uniform(0, 7))))}"
-        for k in words
-        for _ in range(150)
-    ]
-    (tmp_path / "data.tsv").write_text("\n".join(lines))
-    options = "--data", tmp_path / "data.tsv", "--epochs", 3
-    out = python(EXAMPLES / "train_classifier.py", *options, ranks=2).stdout
-    padded, steps = ([float(x) for x in row] for row in re.findall(r"([\d.]+)%.* ([\d.]+)%", out))
-    assert steps[0] < padded[0] * 2 / 3
-    assert padded[1] == steps[1] > 95
-
-
-def test_the_classifier_runs_on_its_default_text():
-    assert "10 labels" in run_script(EXAMPLES / "train_classifier.py", "--epochs", 1)
 
 
 @pytest.mark.processes

@@ -26,6 +26,7 @@ def refuse_data_parallel(model: Any) -> None:
 def sync_switches(model: Any) -> tuple[Switch, ...]:
     """Return what does the work of `no_sync` for `model`, where a step should use that."""
     model = getattr(model, "_orig_mod", model)  # under torch.compile
+    modules: list[Any]
     if isinstance(model, DistributedDataParallel):
         # A static graph fails if its first backward pass does not synchronise.
         modules, flag = [] if model.static_graph else [model], "require_backward_grad_sync"

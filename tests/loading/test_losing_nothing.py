@@ -9,9 +9,12 @@ from itertools import islice
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 import omniloader as ol
 from omniloader import Budget, Loader, Packs
+from omniloader._run.ranks import World
+from omniloader.loading.wrapped import SamplerLoader
 from tests.helpers import flat, padded_size, some_lengths
 from tests.loading.common import augmented, ids, rows, shards
 
@@ -133,6 +136,17 @@ def test_restore_order_passes_over_a_samplers_repeats():
     with pytest.warns(UserWarning, match="served twice"):
         outputs = list(sampler)
     assert sampler.restore_order(outputs) == [None if i in before else i for i in range(9)]
+
+
+def test_a_loop_over_a_wrappers_sampler_uses_up_nothing_of_the_wrapper():
+    inner = ol.LengthBucketBatchSampler(ol.ShuffledSampler(9), range(9), 2)
+    loader = SamplerLoader(
+        DataLoader(range(9), batch_sampler=inner, collate_fn=list), False, World()
+    )
+    list(loader)
+    shown = list(loader.batch_sampler)
+    assert (loader.epoch, served := list(loader)) == (1, shown)
+    assert loader.batch_sampler.restore_order(served) == list(range(9))
 
 
 def unlearnable(kind):

@@ -20,7 +20,7 @@ from torch.utils.data import (
 )
 
 import omniloader as ol
-from tests.helpers import ROOT, at_epoch, use_planner_1
+from tests.helpers import ROOT, at_epoch, seek_planner_1
 
 RECORD = ROOT / "tests/fixtures/released.jsonl"
 SIZE = 900  # enough for the exact search in packing, and for several pools of 100 batches
@@ -150,7 +150,7 @@ def test_released_states_open_and_orders_hold(case, released):
     sampler.load_state_dict(saved["finished"])
     assert sampler.epoch == 2
     assert (digest(list(sampler)) == saved["next"]) != planner_2_differs(*case)
-    use_planner_1(sampler)  # as the Trainer resumes a checkpoint without a state
+    seek_planner_1(sampler, 2)  # as the Trainer resumes a checkpoint without a state
     assert digest(list(sampler)) == saved["next"]
 
 

@@ -20,7 +20,7 @@ from omniloader import (
     TieredLength,
     TokenBudgetBatchSampler,
 )
-from tests.helpers import ROOT, SAMPLERS, at_epoch, flat, some_lengths, use_planner_1
+from tests.helpers import ROOT, SAMPLERS, at_epoch, flat, seek_planner_1, some_lengths
 
 LENGTHS = some_lengths(20)
 EPOCHS = 3
@@ -342,5 +342,5 @@ def test_format_1_opens_and_its_orders_hold(name):
     assert list(restored(PINNED[name](), saved["mid_epoch"])) == saved["rest"]
     following = restored(PINNED[name](), saved["finished"])
     if name == "distributed":  # planner 2 shuffles a step's batches among the ranks
-        use_planner_1(following)
+        seek_planner_1(following, following.epoch)
     assert list(following) == saved["next_epoch"]
