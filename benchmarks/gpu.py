@@ -31,11 +31,13 @@ LARGE = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16
 LARGE |= {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 32000}
 
 
-def model_of(kind="mistral", dtype=torch.bfloat16, **options):
+def model_of(kind="mistral", attention="sdpa", **options):
     torch.manual_seed(0)
     config = hf.AutoConfig.for_model(kind, pad_token_id=0, use_cache=False, **options)
     with DEVICE:
-        return hf.AutoModelForCausalLM.from_config(config, dtype=dtype).train()
+        return hf.AutoModelForCausalLM.from_config(
+            config, dtype=torch.bfloat16, attn_implementation=attention
+        ).train()
 
 
 def pairs(count, median, seed=0):
@@ -162,22 +164,23 @@ def timing(tiny):
     )
     padded = list(map(PAD, batches))
     flatten = hf.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
-    has_flash = hf.utils.is_flash_attn_2_available()
-    ways = {
-        "padded": (str, padded),
-        "length grouping": (str, list(map(PAD, by_length))),
-        f"padding_free on {'flash attention' if has_flash else 'SDPA'}": (
-            lambda model: has_flash and model.set_attn_implementation("flash_attention_2"),
-            list(map(flatten, batches)),
-        ),
-        "Packs": (use_packed_attention, list(map(PACK, batches))),
-        "unpad, sharing nothing": (partial(unpad, share_prefixes=False), padded),
-        "unpad": (unpad, padded),
+    flash = "flash_attention_2" if hf.utils.is_flash_attn_2_available() else "sdpa"
+    dropout = {"attention_dropout": 0.1}  # with it, padded groups replace the variable-length call
+    ways = {  # the batches, what is done to the model, and its options
+        "padded": (padded, None, {}),
+        "length grouping": (list(map(PAD, by_length)), None, {}),
+        f"padding_free, {flash}": (list(map(flatten, batches)), None, {"attention": flash}),
+        "Packs": (list(map(PACK, batches)), use_packed_attention, {}),
+        "unpad, sharing nothing": (padded, partial(unpad, share_prefixes=False), {}),
+        "unpad, with dropout": (padded, unpad, dropout),
+        "unpad": (padded, unpad, {}),
     }
     header("Forward and backward, 16 rows a batch", "way", "speed", "limit in tokens", "peak")
     places, times = sum(batch["input_ids"].numel() for batch in padded), []
-    for name, (change, inputs) in ways.items():
-        change(model := model_of("llama", **SMALL if tiny else LARGE))
+    for name, (inputs, change, options) in ways.items():
+        model = model_of("llama", **(SMALL if tiny else LARGE) | options)
+        if change:
+            change(model)
         seconds, peak = speed(model, inputs)
         times.append(seconds)
         limit = places / sum(batch["input_ids"].numel() for batch in inputs)

@@ -1,17 +1,21 @@
 """Attention over the branches of a row: one variable-length call, or a few padded groups."""
 
+from contextlib import nullcontext
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from omniloader._checks import Array
 from omniloader._core.trees import branch_tokens, padded_groups
 
 _IS_RECENT = torch.__version__ >= "2.13"  # its kernels take windows and grouped heads
+# cuDNN builds a graph for each new shape, and the groups' shapes change with every batch.
+_ANY_SHAPE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class _Group(NamedTuple):
@@ -65,9 +69,10 @@ class Branches:
         for group, *parts in zip(groups, qs, ks, vs, strict=True):
             query, key, value = (x.unflatten(0, (group.size, -1)).transpose(1, 2) for x in parts)
             mask = _mask(group)
-            output = scaled_dot_product_attention(
-                query, key, value, mask, dropout, is_causal=causal and mask is None, **options
-            )
+            with sdpa_kernel(_ANY_SHAPE) if q.is_cuda else nullcontext():
+                output = scaled_dot_product_attention(
+                    query, key, value, mask, dropout, is_causal=causal and mask is None, **options
+                )
             outputs.append(output.transpose(1, 2).flatten(0, 1))
         return torch.cat(outputs).index_select(0, slots)
 

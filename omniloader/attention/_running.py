@@ -96,7 +96,10 @@ def is_coarse(model: Any) -> bool:
     """Say whether the model's products are rounded more coarsely than in float32."""
     # Accelerate keeps the plain forward under this name when it adds mixed precision.
     is_mixed = hasattr(model, "_original_forward") or torch.is_autocast_enabled(model.device.type)
-    is_tf32 = model.device.type != "cpu" and torch.backends.cuda.matmul.allow_tf32
+    # Once the newer setting has been used, torch refuses to show the older one.
+    precision = getattr(torch.backends.cuda.matmul, "fp32_precision", None)
+    is_tf32 = precision == "tf32" if precision else torch.backends.cuda.matmul.allow_tf32
+    is_tf32 = is_tf32 and model.device.type != "cpu"
     return is_mixed or is_tf32 or model.dtype not in (torch.float32, torch.float64)
 
 

@@ -2,7 +2,8 @@
 
 import inspect
 import warnings
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -52,8 +53,8 @@ def require_recent_transformers() -> None:
 def install(model: Any, undo: ExitStack) -> None:
     """Give `model` our attention, and tell `undo` how to take it away."""
     config, base = model.config.get_text_config(), model.base_model
-    undo.callback(switch, model, config._attn_implementation)
-    switch(model, NAME)
+    undo.callback(_switch, model, config._attn_implementation)
+    _switch(model, NAME)
     if config._attn_implementation != NAME:
         raise ValueError("its attention does not go through transformers' AttentionInterface")
     if all(
@@ -63,7 +64,17 @@ def install(model: Any, undo: ExitStack) -> None:
         undo.enter_context(base.register_forward_pre_hook(hook, with_kwargs=True))
 
 
-def switch(model: Any, name: str) -> None:
+@contextmanager
+def attention_set_to(model: Any, name: str) -> Iterator[None]:
+    before = model.config.get_text_config()._attn_implementation
+    _switch(model, name)
+    try:
+        yield
+    finally:
+        _switch(model, before)
+
+
+def _switch(model: Any, name: str) -> None:
     """Set the attention of the text model. A vision tower gets no packs, and keeps its own."""
     config = model.config
     parts = [key for key in config.sub_configs if getattr(config, key) is config.get_text_config()]
@@ -127,8 +138,8 @@ class LateMask:
         self.window = size and size + (not self.causal)
         has_chunks = size and size != getattr(arguments.get("config"), "sliding_window", None)
         self._is_simple = not (has_chunks or arguments.get("use_vmap"))
-        self._dense: list[Tensor | None] = []
-        self._is_plain: list[bool] = []
+        self._dense: list[Tensor | None] = []  # it may be None, if the kernel needs no mask
+        self._is_plain: bool | None = None
 
     def dense(self) -> Tensor | None:
         if torch.compiler.is_compiling():  # a checkpointed layer may have no side effect
@@ -140,15 +151,15 @@ class LateMask:
         """Say whether `causal` and `window` are all that the model asks for inside a sample."""
         if not (self._is_simple and self.causal):
             return self._is_simple
-        if not self._is_plain:
+        if self._is_plain is None:
             rows = torch.arange(self.shape[0], device=self.arguments["device"])[:, None]
             places = torch.arange(self.shape[2] - 1, device=rows.device)[None]
             sees_ahead = self.arguments["mask_function"](rows, rows * 0, places, places + 1).any()
             if torch.compiler.is_compiling():
                 torch._assert_async(~sees_ahead, "a causal pack that sees ahead cannot be compiled")
                 return True
-            self._is_plain.append(not sees_ahead)
-        return self._is_plain[0]
+            self._is_plain = not sees_ahead
+        return self._is_plain
 
 
 def _mask(**arguments: Any) -> LateMask | Tensor | None:

@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -175,6 +177,74 @@ def test_the_head_runs_on_real_tokens(name):
     assert shapes == [(1, 62, 50)]
 
 
+def test_an_end_token_that_the_mask_hides_is_still_learnt():
+    plain, model = pair("llama")
+    batch = labelled(padded())
+    batch["labels"][1, len(ROWS[1])] = PAD
+    assert_close(results(model, batch), results(plain, batch))
+    assert token_counts(model)["computed"] == 42
+
+
+def test_positions_alone_keep_a_packs_samples_apart_as_in_flash_attention():
+    plain, model = pair("llama")
+    pack = hf.DataCollatorWithFlattening()([{"input_ids": row} for row in ROWS])
+    with Largest() as largest:
+        logits = model(**pack).logits
+    assert_close(logits, plain(**pack, use_cache=False).logits)
+    assert largest.size < 62 * 62
+
+
+def test_attention_weights_come_from_the_models_own_attention():
+    plain, model = tiny("llama"), tiny("llama")
+    for each in (plain, model):
+        each.set_attn_implementation("eager")
+    found = [each(**padded(), output_attentions=True).attentions for each in (unpad(model), plain)]
+    assert len(found[0]) == 2
+    assert_close(*found)
+    model.set_attn_implementation("eager")
+    assert "another attention" in messages(lambda: model(**padded()))[0]
+    unpad(model)(**padded())
+    assert token_counts(model)["computed"] == 2 * 87 + 42
+
+
+@pytest.mark.parametrize("unpad_first", [False, True])
+def test_accelerate_can_add_mixed_precision_and_take_it_off(unpad_first):
+    AcceleratorState._reset_state(True)
+    accelerator = Accelerator(cpu=True, mixed_precision="bf16")
+    try:
+        model = accelerator.prepare(unpad(tiny("llama")) if unpad_first else tiny("llama"))
+        model = accelerator.unwrap_model(unpad(model), keep_fp32_wrapper=False)
+    finally:
+        AcceleratorState._reset_state(True)
+    assert model.generate(**padded(side="left"), max_new_tokens=1).shape == (3, 30)
+    assert model(*padded().values()).logits.shape == (3, 29, 50)
+    assert token_counts(model)["computed"] == 42
+
+
+def test_a_step_of_generation_compiles_as_one_graph():
+    plain, model = (each.eval() for each in pair("llama"))
+    compiled, ids = torch.compile(model, backend="eager", fullgraph=True), torch.tensor([[5], [6]])
+    with torch.no_grad():
+        found = [m(ids, cache=hf.StaticCache(plain.config, 8)).logits for m in (compiled, plain)]
+    assert_close(*found)
+
+
+def test_sizes_that_coincide():
+    plain, model = pair("llama")  # 8 rows and 8 tokens; 16 places and 16 hidden values
+    batch = padded([text(8, 0) + [PAD] * 8] * 8)
+    assert_close(results(model, batch), results(plain, batch))
+    assert token_counts(model)["computed"] == 8
+
+
+def test_a_classifier_without_a_pad_id_runs_padded_until_it_has_one():
+    plain, model = pair("llama", hf.AutoModelForSequenceClassification, pad_token_id=None)
+    one = padded([[*ROWS[1], PAD, PAD]])
+    assert_close(results(model, one), results(plain, one))
+    plain.config.pad_token_id = model.config.pad_token_id = PAD
+    assert_close(results(model, padded()), results(plain, padded()))
+    assert token_counts(model)["computed"] == 11 + 42
+
+
 def test_positional_arguments_tuples_and_some_logits():
     plain, model = pair("llama")
     ids, mask = padded(side="left").values()
@@ -197,7 +267,7 @@ def test_equal_rows_keep_their_own_dropout():
         assert ["dropout is active" in each for each in said] == [True]
         assert not torch.equal(*decoder(**batch).logits[:2])
         assert torch.equal(*unpad(decoder, share_prefixes=True)(**batch).logits[:2])
-    never = unpad(tiny("llama"), share_prefixes=False)
+    never = unpad(unpad(tiny("llama"), share_prefixes=False))
     never(**batch)
     assert token_counts(never)["computed"] == 20
 

@@ -83,6 +83,20 @@ def test_the_trainer(tmp_path):
     assert trainer.predict(trainer.eval_dataset).predictions.shape == (4, 20, 50)
 
 
+def test_a_trainer_that_keeps_the_labels_from_the_model(tmp_path):
+    weights, left = [], tokenizer()
+    left.padding_side = "left"
+    for is_unpadded in (False, True):
+        data = Dataset.from_dict({"input_ids": left(PROMPTS)["input_ids"]})
+        args = settings(hf.TrainingArguments, tmp_path, label_smoothing_factor=0.1)
+        trainer = hf.Trainer(
+            tiny("llama"), args, hf.DataCollatorForLanguageModeling(left, False), data
+        )
+        (unpad(trainer) if is_unpadded else trainer).train()
+        weights.append(trainer.model.state_dict())
+    torch.testing.assert_close(*weights)
+
+
 @pytest.mark.parametrize(
     ("name", "data", "options", "extra"),
     [

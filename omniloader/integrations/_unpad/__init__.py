@@ -6,13 +6,12 @@ layers the one row of `rows.py`, and `check.py` refuses a model whose results wo
 
 from collections import Counter
 from contextlib import ExitStack
-from functools import partial
 from typing import Any, TypeVar
 
 from torch import nn
 from transformers import Trainer
 
-from omniloader.attention._running import models_in
+from omniloader.attention._running import is_causal, models_in
 from omniloader.integrations._attention import require_recent_transformers
 from omniloader.integrations._unpad import check, hooks
 
@@ -50,15 +49,16 @@ def unpad(model: _Model, *, share_prefixes: bool | None = None) -> _Model:
                     "Loader with a Budget to batch its samples by length"
                 )
             for inner, can_run in found:
-                if "_unpad" not in vars(inner):
-                    with check.refusing(inner):
-                        check.check_config(inner)
-                        own = inner.config.get_text_config()._attn_implementation
-                        hooks.add(inner, undo).check = partial(check.check_outputs, own)
-                    check.now_or_later(inner._unpad, can_run)
-                inner._unpad.share_prefixes = share_prefixes
+                with check.refusing(inner):
+                    check.check_config(inner)
+                    owner = hooks.add(inner, undo, check.check_outputs)
+                if can_run and owner.check:
+                    owner.check(owner, False)
                 if can_run:
-                    check.check_pipeline(module, inner._unpad)
+                    check.check_pipeline(module, owner)
+                if share_prefixes is not None:
+                    owner.share_prefixes = share_prefixes
+                owner.reads_left_padding |= _hides_labels(model) and is_causal(inner)
         undo.pop_all()
     return model
 
@@ -86,3 +86,10 @@ def _modules(model: Any) -> list[nn.Module]:
         raise ValueError("this trainer makes its model anew, so call unpad in its model_init")
     others = getattr(model, "ref_model", None), *getattr(model, "reward_funcs", ())
     return [each for each in (model.model, *others) if isinstance(each, nn.Module)]
+
+
+def _hides_labels(trainer: Any) -> bool:
+    """Say whether a trainer has a loss of its own, so that no call shows the labels."""
+    return isinstance(trainer, Trainer) and bool(
+        trainer.label_smoother or trainer.compute_loss_func
+    )

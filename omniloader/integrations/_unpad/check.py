@@ -22,13 +22,14 @@ from omniloader.attention._running import (
     random_tokens,
     trial,
 )
-from omniloader.integrations._attention import NAME, switch
+from omniloader.integrations._attention import NAME, attention_set_to
 from omniloader.integrations._unpad.calls import Unpadding
 
 # What a few tokens of text cannot show, by the pattern of the settings that switch it on.
 _UNSEEN = {
     "is_encoder_decoder": "it has an encoder and a decoder",
     "attn_temperature_tuning": "its attention depends on a token's place in the row",
+    "output_attentions": "its configuration asks for attention weights",
     "layer_?drop": "it skips layers at random",
     "deepstack.*|cross_attention_layers|cross_layer_interval": "it adds images between its layers",
 }
@@ -57,43 +58,35 @@ def check_config(model: Any) -> None:
             raise ValueError(reason)
 
 
-def now_or_later(owner: Unpadding, can_run: bool) -> None:
-    """Run the model's check, unless that must wait for the first forward pass."""
-    # A classifier takes no batch without a pad id, and a trainer may still give it one.
-    lacks_pad_id = getattr(owner.model.config.get_text_config(), "pad_token_id", 0) is None
-    is_classifier = name_of(owner.model).endswith("ForSequenceClassification")
-    if owner.check and can_run and not (lacks_pad_id and is_classifier):
-        owner.check(owner, False)
-
-
-def check_outputs(own_attention: str, owner: Unpadding, within_forward: bool) -> None:
+def check_outputs(owner: Unpadding, within_forward: bool) -> None:
     """Raise an error if the model's results would change, and note which calls must run padded."""
-    model = owner.model
+    model, config = owner.model, owner.model.config.get_text_config()
+    if name_of(model).endswith("ForSequenceClassification") and config.pad_token_id is None:
+        return  # it takes no batch yet, but a trainer may still give it the id
     with refusing(model), _probing(owner), trial(model, within_forward) as run:
-        owner.is_on = False
-        switch(model, own_attention)
-        try:
-            right, left, _, unmasked = batches = _batches(model, run)
-            expected = [_outputs(run, each) for each in (right, left, unmasked)]
-        finally:
-            switch(model, NAME)
-        owner.is_on = True
         # All passes come before any verdict, since the ranks of a sharded model wait for each.
-        reads = [_reads_padding(owner, partial(_outputs, run, each)) for each in batches]
-        leaks, saves = _leaks(owner, run, right), owner.counts["computed"] < owner.counts["padded"]
-        found = {"reads_first_place": reads[1], "reads_pad_id": reads[2]}
-        vars(owner).update(found)
-        actual = [_outputs(run, each) for each in (right, left, unmasked)]
-        found["has_flat_head"] = _head_takes_a_row(owner, run, right, expected[0])
-        if not saves:
+        with attention_set_to(
+            model, "sdpa" if owner.own_attention == NAME else owner.own_attention
+        ):
+            right, left, other_id, all_labelled = _batches(model, run)
+            expected = [_outputs(run, each) for each in (right, left, all_labelled)]
+        on_right, on_left, by_pad_id, for_labels = (
+            _reads_padding(owner, partial(_outputs, run, each))
+            for each in (right, left, other_id, all_labelled)
+        )
+        owner.reads_left_padding, leaks = on_left, _leaks(owner, run, right)
+        actual = [_outputs(run, each) for each in (right, left, all_labelled)]
+        has_flat_head = _head_takes_a_row(owner, run, right, expected[0])
+        if owner.counts["computed"] == owner.counts["padded"]:
             raise ValueError("it does not pass its keyword arguments on to its layers")
         if leaks:
             raise ValueError("it mixes tokens outside attention, so its rows would see each other")
-        if reads[0] or reads[3]:
+        if on_right or for_labels:
             raise ValueError(_READS_PADDING)
-        if not all(_agree(model, *pair) for pair in zip(actual, expected, strict=True)):
-            raise ValueError("its outputs differ, perhaps because its layers count places")
-    vars(owner).update(found, check=None)
+        if not all(map(partial(_agree, model), actual, expected)):
+            raise ValueError("its outputs differ from those of the padded batch")
+    owner.reads_left_padding |= on_left
+    owner.reads_pad_id, owner.has_flat_head, owner.check = by_pad_id, has_flat_head, None
 
 
 def check_pipeline(module: Any, owner: Unpadding) -> None:
@@ -148,7 +141,10 @@ def _batches(model: Any, run: Run) -> list[dict[str, Any]]:
     if "start_positions" in inspect.signature(model.forward).parameters:
         options["start_positions"] = options["end_positions"] = torch.ones(len(mask)).long()
     everywhere = {}
-    logits = run(batch | options).get("logits")
+    try:
+        logits = run(batch | options).get("logits")
+    except Exception as error:
+        raise ValueError(f"it does not run on a batch of text alone ({error})") from error
     if logits is not None and logits.shape[:-1] == mask.shape:
         everywhere["labels"] = tokens % logits.shape[-1]
         batch["labels"] = everywhere["labels"].where(mask, IGNORE_INDEX)

@@ -128,8 +128,8 @@ def _sharing(
         reason = "dropout is active. Switch it off, or pass share_prefixes=True"
     else:
         reason = (
-            "equal tokens differ in their embeddings, as under noise or with other images, or in "
-            "their positions. Pad on the right, or pass position_ids that skip the padding"
+            "equal tokens have other images, noise or positions. If it is the positions, pad on "
+            "the right, or pass position_ids that skip the padding"
         )
         if draws and not any(each.is_floating_point() for each in given.values()):
             inputs = inputs[1:]  # the embeddings have been through dropout, and the ids tell all
