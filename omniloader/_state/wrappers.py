@@ -6,9 +6,12 @@ needs the same keys each time. The Trainer's checkpoint has the entry in a file.
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from math import ceil, isclose
 from pathlib import Path
 from typing import Any
+
+from omniloader._state.planners import of_version
 
 Entry = Mapping[str, Any]
 
@@ -55,11 +58,12 @@ def counted_entry(plans: Any, steps: int, epochs: float, accumulation: int) -> E
         epochs: The Trainer's `epoch`, with its fraction.
         accumulation: The number of batches in a step.
     """
-    length = plans.length(plans.place_at(int(epochs), 0, version=1))
+    plans = replace(plans, planner=of_version(plans.planner, 1))
+    length = plans.length(plans.first_place(int(epochs)))
     epoch, steps = divmod(steps, ceil(length / accumulation))
     if not isclose(epoch + steps * accumulation / length, epochs):
         raise ValueError(
             f"it has no {FILE_NAME}, so it needs the batch sampler and the "
             "gradient_accumulation_steps that it was saved with, and one of them differs"
         )
-    return plans.save(plans.place_at(epoch, steps * accumulation, version=1))
+    return plans.state_of(plans.after(plans.first_place(epoch), steps * accumulation)).to_dict()

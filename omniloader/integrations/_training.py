@@ -12,7 +12,7 @@ from omniloader._run.loader import BaseLoader, cursor_of, server_of
 from omniloader._run.serving import Item
 from omniloader._state.wrappers import Entry, state_in
 from omniloader.integrations._fit_loop import FitLoop
-from omniloader.integrations._wrapper import deepspeed_boundary
+from omniloader.integrations._wrapper import for_deepspeed
 from omniloader.loading.steps import MeanOver, steps_from
 
 
@@ -121,7 +121,7 @@ class Training:
                 if item.place.finished:
                     deque(items, 0)  # this stops the workers, and Lightning never asks past the end
                 if self._mean_over and item.value:
-                    item = item._replace(value=item.value.within(deepspeed_boundary(model)))
+                    item = item._replace(value=for_deepspeed(item.value, model))
                 yield item
 
     def _order_of(self, epoch: int) -> int:

@@ -1,18 +1,14 @@
 """What the wrappers for Lightning, Fabric and Accelerate share."""
 
-from collections.abc import Callable, Generator, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from omniloader._run.feed import Feed
 from omniloader._run.loader import BaseLoader, cursor_of
 from omniloader._run.ranks import gather_from_ranks
 from omniloader._state.wrappers import Entry, state_in, stream_entry
 from omniloader.loading import Loader
-from omniloader.loading.steps import MeanOver, Step, loop_steps
-
-Context: TypeAlias = Callable[[], AbstractContextManager[Any]]
+from omniloader.loading.steps import MeanOver, Step, loop_steps, synced_by
 
 
 def entry_of(feed: Feed, state: dict[str, Any]) -> dict[str, Any]:
@@ -82,17 +78,16 @@ class LoopWrapper:
         """Make the next loop the rest of the saved epoch, on any number of ranks."""
         self._loader.load_state_dict(state_in(state), data_changed=self._data_changed)
 
-    def _steps(self, mean_over: MeanOver, model: Any, unfinished: Context) -> Iterator[Step]:
-        steps = loop_steps(self._loader, mean_over, model)
-        return (step.map(self._to_device).within(unfinished) for step in steps)
+    def _steps(self, mean_over: MeanOver, model: Any) -> Iterator[Step]:
+        return (step.map(self._to_device) for step in loop_steps(self._loader, mean_over, model))
 
 
-def deepspeed_boundary(model: Any) -> Context:
-    """Return a context in which `model`, if it is a DeepSpeed engine, only gathers gradients."""
+def for_deepspeed(step: Step, model: Any) -> Step:
+    """Return a step that tells `model`, if it is a DeepSpeed engine, which micro-batch is last."""
     if not hasattr(model, "set_gradient_accumulation_boundary"):
-        return nullcontext
+        return step
     check_no_accumulation(model.gradient_accumulation_steps())
-    return partial(switched_off, model.set_gradient_accumulation_boundary)
+    return synced_by(step, model, model.set_gradient_accumulation_boundary)
 
 
 def check_no_accumulation(count: int) -> None:
@@ -101,12 +96,3 @@ def check_no_accumulation(count: int) -> None:
             f"gradient_accumulation_steps is {count}, so the framework would divide each loss "
             "again; leave it at 1, and set the size of a step with the loader's step_size"
         )
-
-
-@contextmanager
-def switched_off(switch: Callable[[bool], None]) -> Generator[None, None, None]:
-    switch(False)
-    try:
-        yield
-    finally:
-        switch(True)

@@ -11,8 +11,8 @@ from typing_extensions import override
 
 from omniloader._run.loader import cursor_of
 from omniloader.integrations._ranks import Given, Ranks, on_ranks
-from omniloader.integrations._wrapper import LoopWrapper, check_no_accumulation, switched_off
-from omniloader.loading.steps import MeanOver, Step
+from omniloader.integrations._wrapper import LoopWrapper, check_no_accumulation
+from omniloader.loading.steps import MeanOver, Step, synced_by
 
 __all__ = ["AccelerateLoader"]
 
@@ -58,7 +58,8 @@ class AccelerateLoader(LoopWrapper):
         check_no_accumulation(self._accelerator.gradient_accumulation_steps)
         # Under DeepSpeed, `accelerator.backward` takes the optimizer's step if this is set.
         set_sync = partial(setattr, self._accelerator, "sync_gradients")
-        return self._tracked(self._steps(mean_over, model, partial(switched_off, set_sync)))
+        steps = self._steps(mean_over, model)
+        return self._tracked(synced_by(step, self._accelerator, set_sync) for step in steps)
 
     @override
     def with_indices(self) -> Iterator[tuple[list[Any], Any]]:

@@ -6,7 +6,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from omniloader.integrations._ranks import Given, Ranks, on_ranks
-from omniloader.integrations._wrapper import LoopWrapper, deepspeed_boundary
+from omniloader.integrations._wrapper import LoopWrapper, for_deepspeed
 from omniloader.loading.steps import MeanOver, Step
 
 __all__ = ["FabricLoader"]
@@ -40,4 +40,4 @@ class FabricLoader(LoopWrapper):
         """Loop over optimizer steps, as `Loader.steps` does. `model` is from `fabric.setup`."""
         engine = getattr(self._strategy, "model", None)  # only DeepSpeed's strategy has one
         inner = getattr(model, "_forward_module", model)
-        return self._steps(mean_over, inner, deepspeed_boundary(engine))
+        return (for_deepspeed(step, engine) for step in self._steps(mean_over, inner))
