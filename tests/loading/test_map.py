@@ -205,7 +205,9 @@ def test_a_mix_that_ends_gives_what_a_plain_loop_is_served(by):
     expected = [batch["id"].item() for batch in plain]
     loader = Loader(mix, Budget(90), pad_id=0, window=50, grid_size=2)
     assert loader.map(lambda batch: batch["id"].tolist()) == expected
-    assert len(expected) > 256
+    with pytest.warns(UserWarning, match="skip"):
+        short = loader.replace(policy=Budget(6, oversize="skip")).map(lambda batch: batch["id"])
+    assert short == [i if len(data[i]["input_ids"]) <= 6 else None for i in expected]
 
 
 def test_no_progress_bar_goes_into_a_log(capsys):

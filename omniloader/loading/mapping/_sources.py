@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 from zlib import crc32
 
+from omniloader._core.policies import Buckets
 from omniloader._run.ranks import World
 from omniloader._run.settings import Settings
 from omniloader.data._files import is_url
@@ -27,7 +28,9 @@ def shards_of(settings: Settings) -> Shards:
         return as_shards(settings.data, False)
     if mix.total_tokens is None:
         raise ValueError("this Mix never ends; give it total_tokens, or map each of its sources")
-    feed: Any = stream_feed(replace(settings, shuffle=False, grid_size=1))(World(1, 0, None))
+    # A policy that skips or cuts samples would change what is drawn.
+    plain = replace(settings, policy=Buckets(1), shuffle=False, grid_size=1)
+    feed: Any = stream_feed(plain)(World(1, 0, None))
     start = feed.first_place()
     shares = [mix.shares(mix.total_tokens * tenth / 10) for tenth in range(10)]
     facts = start.setup.listings, start.setup.widths, shares, mix.by, mix.total_tokens
