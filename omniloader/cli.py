@@ -30,7 +30,7 @@ def _tune(args: argparse.Namespace) -> None:
         raise ValueError("--plot needs matplotlib: pip install matplotlib")
     lengths, data = read_source(args)
     batches = args.batch_size, args.max_tokens, args.step_size, args.ranks
-    workload = Workload.of(
+    workload = Workload(
         lengths, *batches, args.seed, args.quadratic, args.window, args.estimate_from
     )
     result = compare(workload, data)

@@ -120,9 +120,7 @@ def stack_or_list(key: Key, values: list[Any], may_lack: bool) -> Any:
     first = exemplar(values)
     if is_array(first):
         return stack(key, values)
-    if not is_numeric(first) or has_axis(first):
-        return values
-    if may_lack and not all(is_numeric(value) for value in values):
+    if not is_numeric(first) or has_axis(first) or (may_lack and not all(map(is_numeric, values))):
         return values
     is_plain = set(map(type, values)) <= {bool, int, float}
     return to_tensor(values, repr(key)) if is_plain else stack(key, values)

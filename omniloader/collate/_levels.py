@@ -64,10 +64,7 @@ class Level:
 
     def walk(self) -> list["Level"]:
         """Return this level and all below it."""
-        levels = [self]
-        for each in self.nested.values():
-            levels += each.walk()
-        return levels
+        return [self, *(level for each in self.nested.values() for level in each.walk())]
 
     def without_rule(self, *keys: str | None) -> dict[str, list[Any]]:
         """Return the columns among `keys` that exist and have no rule of their own."""

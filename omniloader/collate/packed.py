@@ -142,7 +142,10 @@ class PackedCollator:
             else:
                 batch[name] = for_loss(name, stack_or_list(name, values, may_lack=False))
         batch |= {"position_ids": positions} | self._boundaries(pack)
-        return batch | _by_rule(level, rules) if rules else batch
+        if rules:
+            ruled = {name: values for name, values in level.columns.items() if name in rules}
+            batch |= DynamicCollator(rules=rules)(Columns(ruled))
+        return batch
 
     def _loss_masks(self, pack: Pack, level: Level) -> dict[Key, Tensor]:
         """Return the row of each loss mask. It is true throughout a sample that lacks the mask."""
@@ -192,16 +195,10 @@ def _tokens(key: Key, values: list[Any]) -> Rows:
 def _require_image_positions(columns: dict[Any, list[Any]]) -> None:
     """Refuse to count through an image, where the model would have given it rows and columns."""
     for name in columns.keys() & {"image_grid_thw", "video_grid_thw"}:
+        positions = columns.get("position_ids")
         for i, grid in enumerate(columns[name]):
-            if tells_kind(grid) and (
-                "position_ids" not in columns or columns["position_ids"][i] is None
-            ):
+            if tells_kind(grid) and (positions is None or positions[i] is None):
                 raise ValueError(
                     f"sample {i} has {name!r}, so in a pack it needs its own position_ids, such as "
                     "those of the model's get_rope_index"
                 )
-
-
-def _by_rule(level: Level, rules: Rules) -> dict[Any, Any]:
-    columns = {key: values for key, values in level.columns.items() if key in rules}
-    return DynamicCollator(rules=rules)(Columns(columns))

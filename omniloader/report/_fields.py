@@ -95,9 +95,8 @@ def length_of(value: Any) -> float:
         if value and (value[0] == "[" or NUMBER.fullmatch(value)):
             value = _inside(value) if value[0] == "[" else float(value)
     if isinstance(value, int | float | np.number) and not isinstance(value, bool):
-        return (
-            inf if isinstance(value, int) and value > 1e300 else float(value)
-        )  # or float() raises
+        overflows = isinstance(value, int) and value > 1e300
+        return inf if overflows else float(value)
     if value is None:
         raise ValueError("the value is missing")
     if not isinstance(value, list | np.ndarray):

@@ -1,5 +1,7 @@
 """The tuner's picture. Importing it needs matplotlib."""
 
+from functools import partial
+
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -28,7 +30,7 @@ def draw(result: TuneResult, workload: Workload) -> Figure:
     ):
         axes.set_title(f"{title}: {trial.name} ({trial.waste:.1%} waste)")
         _draw_batches(axes, trial, workload)
-    after.legend(loc="lower right", frameon=False)
+    after.legend(["padding", "data"], loc="lower right", frameon=False)
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
     return figure
@@ -74,13 +76,8 @@ def _draw_batches(axes: Axes, trial: Trial, workload: Workload) -> None:
         lengths = workload.lengths[batch]
         own = np.sort(field_sum(lengths))[::-1]
         edges = row + 0.6 + 0.8 * np.linspace(0, 1, len(own) + 1)
-        for values, color, name in (
-            (np.full(len(own), lengths.max(axis=0).sum()), _PADDING, "padding"),
-            (own, _DATA, "data"),
-        ):
-            label = None if row else name
-            axes.stairs(
-                values, edges, orientation="horizontal", fill=True, color=color, label=label
-            )
+        bars = partial(axes.stairs, edges=edges, orientation="horizontal", fill=True)
+        bars(np.full(len(own), lengths.max(axis=0).sum()), color=_PADDING)
+        bars(own, color=_DATA)
     axes.set(xlabel="length", ylabel="the epoch's first batches", yticks=[])
     axes.invert_yaxis()

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from omniloader.report._measures import amount
+from omniloader.report.padding import amount
 
 
 @dataclass(frozen=True)
@@ -87,21 +87,13 @@ class TuneResult:
         return "\n\n".join("\n".join(lines) for lines in parts if lines)
 
     def _table(self) -> list[str]:
-        ranked = self.recommended.wait is not None
-        table = [
-            ["  setting", "steps", "batches", "largest", "waste", "repeats", *["wait"] * ranked]
-        ]
+        wait = [] if self.recommended.wait is None else ["wait"]
+        table = [["  setting", "steps", "batches", "largest", "waste", "repeats", *wait]]
         for trial in self.trials:
+            name = f"{'*' if trial is self.recommended else ' '} {trial.name}"
+            sizes = map(amount, (trial.num_steps, trial.num_batches, trial.largest_batch))
             shares = (trial.waste, trial.repeat_rate, trial.wait)
-            table.append(
-                [
-                    f"{'*' if trial is self.recommended else ' '} {trial.name}",
-                    f"{trial.num_steps:,}",
-                    f"{trial.num_batches:,}",
-                    amount(trial.largest_batch),
-                    *(f"{share:.1%}" for share in shares if share is not None),
-                ]
-            )
+            table.append([name, *sizes, *(f"{each:.1%}" for each in shares if each is not None)])
         first, *widths = (max(map(len, column)) + 2 for column in zip(*table, strict=True))
         return [name.ljust(first) + "".join(map(str.rjust, row, widths)) for name, *row in table]
 

@@ -17,8 +17,8 @@ from omniloader.data._files import endings, files_at, find, needs
 from omniloader.data._formats import READERS, TEXT_FORMATS
 from omniloader.data.token_file import TokenFile
 from omniloader.report._code import Data, call, stand_in
-from omniloader.report._measures import wasted_share
 from omniloader.report._workload import stream_sample
+from omniloader.report.padding import wasted_share
 from omniloader.report.reading import read_lengths
 from omniloader.streaming.sources import Shards
 
@@ -35,17 +35,13 @@ def unpadded(row):
 
 def read_source(args: Namespace) -> tuple[Array, Data]:
     """Return the lengths of what `args.file` names: a token file, a corpus or a manifest."""
-    if (
-        args.dtype
-        or endings(args.file)[0] in (".bin", ".idx")
-        or os.path.isfile(f"{args.file}.idx")
-    ):
+    is_token_file = endings(args.file)[0] in (".bin", ".idx") or os.path.isfile(f"{args.file}.idx")
+    if args.dtype or is_token_file:
         _refuse(args, "a token file", "field", "header", "decimal", "tokenizer", "window")
         options = {"dtype": args.dtype, "eos": args.eos}
         line = f"data = {call('TokenFile', args.file, **options)}"
-        return TokenFile(args.file, **options).lengths, Data(
-            [line, _CAUSAL], ["TokenFile"], ["pad_id=0"]
-        )
+        data = Data([line, _CAUSAL], ["TokenFile"], ["pad_id=0"])
+        return TokenFile(args.file, **options).lengths, data
     if args.tokenizer:
         _refuse(args, "text", "header", "decimal")
         return _texts(args)

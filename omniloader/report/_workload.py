@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 from torch.utils.data import DistributedSampler
 
 from omniloader._checks import (
@@ -55,61 +54,60 @@ def stream_sample(window: int, ranks: int | None) -> int:
     return max(100_000, 2 * window * (ranks or 1))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Workload:
-    """The checked arguments of `tune`. `lengths` are the ones to measure, perhaps a sample."""
+    """The arguments of `tune`, checked. Of very many `lengths`, it keeps only a random sample.
 
-    lengths: Array
-    num_samples: int
-    longest: Array  # of all samples, in each field
-    oversize: int
+    `num_samples`, `oversize` and each field's `longest` are those of all the lengths.
+    """
+
+    lengths: Any
     batch_size: int
-    max_tokens: float | tuple[float, ...] | None
+    max_tokens: Any
     step_size: int | None
     ranks: int | None
     seed: int
     quadratic: float | None
     window: int | None
+    estimate_from: int | None
 
-    @classmethod
-    def of(
-        cls,
-        lengths: ArrayLike,
-        batch_size: int,
-        max_tokens: Any,
-        step_size: int | None,
-        ranks: int | None,
-        seed: int,
-        quadratic: float | None,
-        window: int | None,
-        estimate_from: int | None,
-    ) -> "Workload":
-        sample = array = as_lengths(lengths)
-        if not len(array):
-            raise ValueError("lengths is empty; give one length for each sample")
-        batch_size, seed = whole_number("batch_size", batch_size), whole_number("seed", seed, 0)
-        ranks, window = whole_number_or_none("ranks", ranks), whole_number_or_none("window", window)
-        if window and window < batch_size:
-            raise ValueError(f"window={window} cannot fill a batch of {batch_size}; raise it")
-        if (step_size := whole_number_or_none("step_size", step_size)) and window:
-            raise ValueError("a stream has no step_size; leave out that, or window")
-        most = whole_number_or_none("estimate_from", estimate_from)
-        most = most or (stream_sample(window, ranks) if window else _MOST_SAMPLES)
-        if len(array) > most:
-            size = min(len(array), most + -most % (batch_size * (ranks or 1)))  # whole steps
-            sample = array[np.sort(ShuffledSampler(len(array), seed, lazy=True).order_at(0)[:size])]
-        batches = -(-len(sample) // batch_size)
-        if batches + -batches % (ranks or 1) > len(sample):
+    def __post_init__(self) -> None:
+        lengths = as_lengths(self.lengths)
+        self.num_samples, self.oversize = len(lengths), 0
+        self._check_arguments()
+        self.lengths, self.longest = widened(self._sample(lengths)), widened(lengths.max(axis=0))
+        batches = -(-len(self.lengths) // self.batch_size)
+        if batches + -batches % (self.ranks or 1) > len(self.lengths):
             raise ValueError(
-                f"{len(sample)} samples in batches of {batch_size} cannot give {ranks} ranks the "
-                "same number of batches; use fewer ranks or larger batches"
+                f"{len(self.lengths)} samples in batches of {self.batch_size} cannot give "
+                f"{self.ranks} ranks the same number of batches; use fewer ranks or larger batches"
             )
-        limit = None if max_tokens is None else _limit_for(array, max_tokens)
-        chunks = np.split(array, range(_CHUNK, len(array), _CHUNK))  # it may be a mapped file
-        oversize = sum(np.count_nonzero(field_sum(c > np.array(limit))) for c in chunks if limit)
-        quadratic = None if quadratic is None else positive_number("quadratic", quadratic)
-        facts = widened(sample), len(array), widened(array.max(axis=0)), int(oversize)
-        return cls(*facts, batch_size, limit, step_size, ranks, seed, quadratic, window)
+        if self.max_tokens is not None:
+            self.max_tokens = _limit_for(lengths, self.max_tokens)
+            for chunk in np.split(lengths, range(_CHUNK, len(lengths), _CHUNK)):  # it may be mapped
+                self.oversize += int(np.count_nonzero(field_sum(chunk > np.array(self.max_tokens))))
+
+    def _check_arguments(self) -> None:
+        if not self.num_samples:
+            raise ValueError("lengths is empty; give one length for each sample")
+        self.batch_size = size = whole_number("batch_size", self.batch_size)
+        self.seed = whole_number("seed", self.seed, 0)
+        for name in ("step_size", "ranks", "window", "estimate_from"):
+            setattr(self, name, whole_number_or_none(name, getattr(self, name)))
+        if self.quadratic is not None:
+            self.quadratic = positive_number("quadratic", self.quadratic)
+        if self.window and self.window < size:
+            raise ValueError(f"window={self.window} cannot fill a batch of {size}; raise it")
+        if self.window and self.step_size:
+            raise ValueError("a stream has no step_size; leave out that, or window")
+
+    def _sample(self, lengths: Array) -> Array:
+        most = stream_sample(self.window, self.ranks) if self.window else _MOST_SAMPLES
+        if len(lengths) <= (most := self.estimate_from or most):
+            return lengths
+        most += -most % (self.batch_size * (self.ranks or 1))  # whole steps
+        order = ShuffledSampler(len(lengths), self.seed, lazy=True).order_at(0)
+        return lengths[np.sort(order[: min(most, len(lengths))])]
 
     @property
     def is_sampled(self) -> bool:

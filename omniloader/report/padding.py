@@ -19,7 +19,6 @@ from omniloader._core.regimes import (
     padded_lengths,
 )
 from omniloader._core.spread import spread_offsets
-from omniloader.report._measures import amount, wasted_share
 from omniloader.sampling.front import plans_of, whole_epoch
 from omniloader.sampling.planned import PlannedBatchSampler
 
@@ -164,6 +163,14 @@ def padding_report(
         real_cost=useful if pricing.cost else None,
         padded_cost=spent if pricing.cost else None,
     )
+
+
+def wasted_share(useful: float, spent: float) -> float:
+    return max(0.0, 1 - useful / spent) if spent else 0.0
+
+
+def amount(size: float) -> str:
+    return f"{size:,.2f}".removesuffix(".00")
 
 
 def _filler_costs(pricing: Pricing, gaps: Array) -> Array:

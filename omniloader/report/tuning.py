@@ -12,9 +12,9 @@ from omniloader._core.costs import Pricing
 from omniloader._core.limits import Limits
 from omniloader._core.plan import Plan, run_numbers
 from omniloader.report._code import Data, python_for, stand_in
-from omniloader.report._measures import wasted_share
 from omniloader.report._results import Trial, TuneResult
 from omniloader.report._workload import Setting, Workload
+from omniloader.report.padding import wasted_share
 
 __all__ = ["Trial", "TuneResult", "tune"]
 
@@ -58,7 +58,7 @@ def tune(
         >>> tune(range(1, 1001), batch_size=8).recommended.name
         'steps, step_size=8'
     """
-    workload = Workload.of(
+    workload = Workload(
         lengths, batch_size, max_tokens, step_size, ranks, seed, quadratic, window, estimate_from
     )
     line = "# lengths is what you passed to tune()."
@@ -86,10 +86,8 @@ def compare(workload: Workload, data: Data) -> TuneResult:
 
 def _trial(setting: Setting, workload: Workload) -> Trial:
     (plan, turns), ranks = workload.epoch(setting, 0), workload.ranks or 1
-    pricing, lengths = (
-        Pricing(setting.kind == "packing", workload.cost),
-        workload.lengths[plan.indices],
-    )
+    pricing = Pricing(setting.kind == "packing", workload.cost)
+    lengths = workload.lengths[plan.indices]
     costs = pricing.of_batches(lengths, plan.offsets)
     useful, spent = pricing.of_samples(lengths).sum().item(), costs.sum().item()
     if pricing.packed:  # a pack has no padding, so its waste is the room that it leaves empty
@@ -97,6 +95,7 @@ def _trial(setting: Setting, workload: Workload) -> Trial:
         useful, spent = fullness.sum().item(), np.maximum(fullness, 1).sum().item()
     steps = int(turns[-1]) // ranks + 1
     slowest = np.bincount(turns, costs, steps * ranks).reshape(steps, ranks).max(axis=1)
+    wait = wasted_share(costs.sum().item(), ranks * slowest.sum().item())
 
     # What was measured may be a part of the data, which may also lack the longest sample.
     scale = max(1, workload.num_samples / len(lengths))
@@ -108,19 +107,15 @@ def _trial(setting: Setting, workload: Workload) -> Trial:
         repeats = min(1, (size - 1) / max(workload.num_samples - 1, 1))  # sharing a step is chance
     else:
         steps = ceil(round(steps * scale, 6))
-        batches, repeats = (
-            steps * ranks,
-            _repeat_rate(plan, workload.epoch(setting, 1).plan) / scale,
-        )
+        batches = steps * ranks
+        repeats = _repeat_rate(plan, workload.epoch(setting, 1).plan) / scale
     return Trial(
         *setting,
         num_batches=batches,
         largest_batch=largest,
         waste=wasted_share(useful, spent),
         repeat_rate=repeats,
-        wait=wasted_share(costs.sum().item(), ranks * slowest.sum().item())
-        if workload.ranks
-        else None,
+        wait=wait if workload.ranks else None,
         num_steps=steps,
     )
 
