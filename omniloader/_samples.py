@@ -129,14 +129,15 @@ def to_device(batch: Any, device: torch.device) -> Any:
         for key, value in batch.items():
             moved[key] = to_device(value, device)
         return moved
+    if hasattr(batch, "to"):  # it may keep a part on the CPU, as a PackedSequence does
+        return batch.to(device)
     if isinstance(batch, list | tuple):
         return getattr(batch, "_make", type(batch))(to_device(each, device) for each in batch)
     if is_dataclass(batch) and not isinstance(batch, type):
         batch = copy.copy(batch)
         for name in (each.name for each in fields(batch)):
             object.__setattr__(batch, name, to_device(getattr(batch, name), device))
-        return batch
-    return batch.to(device) if hasattr(batch, "to") else batch
+    return batch
 
 
 class Columns(Sequence[Any]):

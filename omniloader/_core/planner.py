@@ -172,8 +172,7 @@ class Planner:
     def split(self, plan: Plan, extra: int) -> Plan:
         """Return `plan` with `extra` more batches. The parts are served where the whole was."""
         room, pricing = self.room(plan.indices), self.limits.pricing
-        costs = pricing.of_batches(room, plan.offsets)
-        offsets, _ = split_costliest(room, plan.offsets, costs, extra, pricing, self.leads(plan))
+        offsets = split_costliest(room, plan.offsets, extra, pricing, self.leads(plan))
         firsts = np.searchsorted(offsets, plan.offsets)
         return Plan(plan.indices, offsets, ranges(firsts[plan.order], np.diff(firsts)[plan.order]))
 

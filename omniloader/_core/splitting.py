@@ -9,20 +9,16 @@ from omniloader._core.costs import Pricing
 
 
 def split_costliest(
-    room: Array,
-    offsets: Array,
-    costs: Array,
-    extra: int,
-    pricing: Pricing,
-    may_lead: Array | None = None,
-) -> tuple[Array, Array]:
-    """Return offsets and costs after splitting the costliest batch in two, `extra` times.
+    room: Array, offsets: Array, extra: int, pricing: Pricing, may_lead: Array | None = None
+) -> Array:
+    """Return the offsets after splitting the costliest batch in two, `extra` times.
 
     `room` is in plan order. `may_lead` marks the samples that may come first in a batch, by
     default all. They must be at least as many as the batches wanted.
     """
     if not extra:
-        return offsets, costs
+        return offsets
+    costs = pricing.of_batches(room, offsets)
     leads = np.ones(len(room), bool) if may_lead is None else may_lead
     ids = np.flatnonzero(np.add.reduceat(leads, offsets[:-1], dtype=np.int64) > 1)
     if len(ids) > extra:  # only the `extra` costliest can be reached
@@ -30,7 +26,7 @@ def split_costliest(
         ids = ids[np.argsort(-costs[ids], kind="stable")[:extra]]
     columns = (-costs[ids], offsets[ids], offsets[ids + 1])
     heap = sorted(zip(*(column.tolist() for column in columns), strict=True))
-    cuts, new_costs = [], {}
+    cuts = []
     for _ in range(extra):
         _, start, stop = heapq.heappop(heap)
         heads = pricing.of_prefixes(room[start : stop - 1])
@@ -40,11 +36,6 @@ def split_costliest(
         cut = start + 1 + best
         cuts.append(cut)
         for cost, first, end in ((heads[best], start, cut), (tails[best], cut, stop)):
-            new_costs[first] = cost
             if leads[first + 1 : end].any():
                 heapq.heappush(heap, (-cost, first, end))
-    cuts.sort()
-    places = np.searchsorted(offsets, cuts)
-    offsets, costs = np.insert(offsets, places, cuts), np.insert(costs, places, 0)
-    costs[np.searchsorted(offsets, list(new_costs))] = list(new_costs.values())
-    return offsets, costs
+    return np.insert(offsets, np.searchsorted(offsets, sorted(cuts)), sorted(cuts))

@@ -1,15 +1,15 @@
 """From a place to the batches after it."""
 
 import copy
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from itertools import islice
 from typing import Any, NamedTuple
 
 from omniloader._checks import WarnOnce
-from omniloader._run.feed import Event, Feed, Job, Place, ReadySteps, Slot, StepQueue, event_at
+from omniloader._run.feed import Event, Feed, Job, Place, ReadySteps, Slot, event_at
 from omniloader._run.settings import Settings
-from omniloader._run.workers import Loaded, Pipeline, Work, Workers
+from omniloader._run.workers import Loaded, Work, Workers
 from omniloader._samples import to_device
 
 MOST_IN_VAIN = 100  # so many batches or steps in a row without anything to learn are an error
@@ -36,7 +36,7 @@ class Server:
     ) -> None:
         self.settings, self.feed, self.collate_fn = settings, feed, collate_fn
         self.work = Work(feed.fetch, settings.load, collate_fn, feed.seed)
-        self.warn, self._workers = WarnOnce(), Workers(settings)
+        self.warn, self._workers = WarnOnce(), Workers(settings, self.work)
 
     def batches(self, start: Place) -> Generator[Item, None, None]:
         """Yield this rank's batches from `start` to the epoch's end."""
@@ -70,15 +70,18 @@ class Server:
     ) -> Generator[tuple[list[Loaded], Place, list[Event]], None, None]:
         """Yield each batch or step as it was loaded, and then none with the finished place."""
         queue = self.feed.open(start)
-        yield from self._through_workers(queue, start.epoch, whole_steps)
+        with closing(self._workers.run(queue, start.epoch, whole_steps)) as results:
+            for loaded, place in results:
+                yield loaded, place, self._unreadable(loaded)
         yield [], queue.end(), []
 
     def load(self, jobs: Iterable[Job]) -> Generator[Loaded, None, None]:
         """Yield the batches of any jobs. The dataset keeps the epoch that it has."""
         place = self.feed.first_place()
         queue = ReadySteps([Slot(job, place)] for job in jobs)
-        with closing(self._through_workers(queue, None, whole_steps=False)) as results:
-            for (each,), _, _ in results:
+        with closing(self._workers.run(queue, None, whole_steps=False)) as results:
+            for (each,), _ in results:
+                self._unreadable([each])
                 yield each._replace(batch=self.on_device(each.batch))
 
     def skipped(self, start: Place, steps: int) -> Place:
@@ -100,27 +103,16 @@ class Server:
     def on_device(self, batch: Any) -> Any:
         return batch if self.settings.device is None else to_device(batch, self.settings.device)
 
-    def _through_workers(
-        self, queue: StepQueue, epoch: int | None, whole_steps: bool
-    ) -> Generator[tuple[list[Loaded], Place, list[Event]], None, None]:
-        pipeline = Pipeline(queue, self._workers, self.work, epoch, whole_steps)
-        try:
-            pipeline.start()
-            while taken := pipeline.take():
-                yield *taken, list(self._unreadable(taken[0]))
-        except BaseException as error:
-            pipeline.close(None if isinstance(error, GeneratorExit) else error)
-            raise
-        pipeline.close()
-
-    def _unreadable(self, loaded: list[Loaded]) -> Iterator[Event]:
-        for index in (index for each in loaded if not each.is_repeat for index in each.unreadable):
+    def _unreadable(self, loaded: list[Loaded]) -> list[Event]:
+        """Warn of the samples that are left out, and return their events."""
+        indices = [index for each in loaded if not each.is_repeat for index in each.unreadable]
+        if indices:
             self.warn(
-                f"the sample at {self.feed.fetch.where(index)} is None, or one of its together "
-                "group is; such samples are left out, and loader.counts has their number",
+                f"the sample at {self.feed.fetch.where(indices[0])} is None, or one of its "
+                "together group is; such samples are left out, and loader.counts has their number",
                 topic="unreadable",
             )
-            yield event_at(index, "unreadable")
+        return [event_at(index, "unreadable") for index in indices]
 
     def _spare(self, start: Place) -> Loaded:
         for job in islice(self.feed.spares(), 10 * MOST_IN_VAIN):

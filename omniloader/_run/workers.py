@@ -9,7 +9,7 @@ import pickle
 import threading
 import traceback
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -90,36 +90,67 @@ class Work(Dataset[Any]):
 
 
 class Workers:
-    """Lends DataLoaders to loops. With `persistent_workers`, it keeps one between them."""
+    """Does `work` for any number of loops. With `persistent_workers`, it keeps one DataLoader."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings, self._home = settings, threading.get_ident()
+    def __init__(self, settings: Settings, work: Work) -> None:
+        self._settings, self._work, self._home = settings, work, threading.get_ident()
         self._idle: Any = None
-        self._new_loader([], settings.num_workers)  # so that torch refuses bad options now
+        self._new_loader(settings.num_workers)  # so that torch refuses bad options now
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_idle": None}
 
-    def count_for(self, work: Work) -> int:
-        """Return how many processes must do `work` for the calling thread."""
-        if self._settings.num_workers or work.is_pure:
+    def run(
+        self, queue: StepQueue, epoch: int | None, whole_steps: bool
+    ) -> Generator[tuple[list[Loaded], Place], None, None]:
+        """Yield each batch or step of `queue` with the place after it, and then close the queue.
+
+        With `whole_steps`, a worker loads all of a step, so the loop never waits for part of one.
+        """
+        tasks, error = _Tasks(queue, epoch, whole_steps), None
+        loader = results = None
+        try:
+            # Fork the workers before the queue starts a thread, whose locks they would copy.
+            loader, results = self._start(tasks)
+            queue.start()
+            while any(tasks.sent) or tasks.has_unsent(queue.take):
+                if not tasks.workers and self._count():  # another thread has taken over
+                    loader, results = self._start(tasks)
+                batches = next(results)
+                if slots := tasks.sent.popleft():
+                    pairs = zip(slots, batches, strict=True)
+                    yield [_loaded(slot.job, *batch) for slot, batch in pairs], slots[-1].place
+        except BaseException as caught:
+            if not isinstance(caught, GeneratorExit):
+                error = f"{type(caught).__name__}: {caught}"
+            if tasks.workers:  # these frames hold the iterator, and so its workers
+                traceback.clear_frames(caught.__traceback__)
+            raise
+        finally:
+            queue.close(error or "its loop stopped")
+            if loader is not None and loader.persistent_workers and not error:
+                self._idle, loader.sampler.tasks = loader, None
+            del loader, results  # an error keeps this frame
+
+    def _count(self) -> int:
+        """Return how many processes must do the work for the calling thread."""
+        if self._settings.num_workers or self._work.is_pure:
             return self._settings.num_workers
         # Threads share the global generators. Seeding a batch in a prefetching thread would
         # disturb the training loop's draws, so one process stands in for that thread.
         return int(threading.get_ident() not in (self._home, threading.main_thread().ident))
 
-    def borrow(self, work: Work, count: int) -> DataLoader[Any] | None:
-        """Return a DataLoader for one loop, unless it would only add its overhead."""
-        if not (count or self._settings.pins_memory):
-            return None
-        idle, self._idle = self._idle, None
-        return idle if idle is not None and idle.dataset == work else self._new_loader(work, count)
+    def _start(self, tasks: "_Tasks") -> tuple[Any, Any]:
+        """Return a DataLoader, unless it would only add its overhead, and the tasks' results."""
+        tasks.workers = self._count()
+        if not (tasks.workers or self._settings.pins_memory):
+            return None, map(self._work.__getitem__, tasks)
+        loader, self._idle = self._idle, None
+        loader = self._new_loader(tasks.workers) if loader is None else loader
+        loader.sampler.tasks = tasks
+        return loader, iter(loader)
 
-    def give_back(self, loader: DataLoader[Any]) -> None:
-        if loader.persistent_workers:
-            self._idle = loader
-
-    def _new_loader(self, work: Any, count: int) -> DataLoader[Any]:
+    def _new_loader(self, count: int) -> DataLoader[Any]:
         settings = self._settings
         options: dict[str, Any] = {
             **settings.options,
@@ -130,100 +161,40 @@ class Workers:
             "pin_memory": settings.pins_memory,
             "collate_fn": _unchanged,
         }
-        return DataLoader(work, None, sampler=_Tasks(), num_workers=count, **options)
-
-
-class Pipeline:
-    """One loop's trip from a queue of steps, through the workers, to the loop.
-
-    With `whole_steps`, a worker loads all of a step, so that the loop never waits for part of one.
-    """
-
-    def __init__(
-        self, queue: StepQueue, workers: Workers, work: Work, epoch: int | None, whole_steps: bool
-    ) -> None:
-        self._queue, self._work, self._epoch, self._whole_steps = queue, work, epoch, whole_steps
-        self._workers: Any = workers
-        self._unsent: deque[list[Slot]] = deque()
-        self._sent: deque[list[Slot]] = deque()
-        self._count = 0
-        self._loader: Any = None
-        self._results: Any = None
-
-    def start(self) -> None:
-        # Fork the workers before the queue starts a thread, whose locks they would copy.
-        self._start_workers()
-        self._queue.start()
-
-    def take(self) -> tuple[list[Loaded], Place] | None:
-        """Return the next batch or step and the place after it, or `None` at the epoch's end."""
-        if not (any(self._sent) or self._unsent or self._add(self._queue.take())):
-            return None
-        if not self._count and self._workers.count_for(self._work):  # another thread has taken over
-            self._start_workers()
-        slots: list[Slot] = []
-        if self._results is None:
-            slots = self._unsent.popleft()
-            results = self._work[self._task(slots)]
-        while not slots:
-            results, slots = self._next_result(), self._sent.popleft()
-        pairs = zip(slots, results, strict=True)
-        return [_loaded(slot.job, *result) for slot, result in pairs], slots[-1].place
-
-    def close(self, error: BaseException | None = None) -> None:
-        self._queue.close(f"{type(error).__name__}: {error}" if error else "its loop stopped")
-        if self._loader is not None:
-            self._loader.sampler.tasks = None
-            if error is None:
-                self._workers.give_back(self._loader)
-        # Persistent workers refer to this pipeline, and must end as soon as their loader is gone.
-        self._workers = self._loader = self._results = None
-        self._unsent.clear()
-        self._sent.clear()
-
-    def _start_workers(self) -> None:
-        self._count = self._workers.count_for(self._work)
-        self._loader = self._workers.borrow(self._work, self._count)
-        if self._loader is not None:
-            self._loader.sampler.tasks = self._tasks
-            self._results = iter(self._loader)
-
-    def _next_result(self) -> Any:
-        try:
-            return next(self._results)
-        except BaseException as error:
-            if self._count:  # these frames hold the iterator, and so its workers
-                traceback.clear_frames(error.__traceback__)
-            raise
-
-    def _add(self, step: list[Slot] | None) -> bool:
-        if step:
-            self._unsent += [step] if self._whole_steps else [[slot] for slot in step]
-        return bool(step)
-
-    def _task(self, slots: list[Slot]) -> tuple[int | None, list[Job]]:
-        return self._epoch, [slot.job for slot in slots]
-
-    def _tasks(self) -> Iterator[Any]:
-        while True:
-            if self._unsent or self._add(self._queue.poll()):
-                self._sent.append(slots := self._unsent.popleft())
-                # Plain pickle: torch's own would hold a file descriptor open for every tensor.
-                yield pickle.dumps(self._task(slots)) if self._count else self._task(slots)
-                continue
-            # One empty task a worker, so that timing does not decide which one gets a batch.
-            for _ in range(self._count or 1):
-                self._sent.append([])
-                yield self._task([])
+        return DataLoader(self._work, None, sampler=_Relay(), num_workers=count, **options)
 
 
 class _Tasks:
-    """A DataLoader's sampler, which yields the tasks of whichever pipeline has borrowed it."""
+    """One loop's tasks for so many `workers`. `sent` has the slots of those that are not back."""
+
+    def __init__(self, queue: StepQueue, epoch: int | None, whole_steps: bool) -> None:
+        self._queue, self._epoch, self._whole_steps, self.workers = queue, epoch, whole_steps, 0
+        self._unsent: deque[list[Slot]] = deque()
+        self.sent: deque[list[Slot]] = deque()
+
+    def has_unsent(self, next_step: Callable[[], list[Slot] | None]) -> bool:
+        if not self._unsent and (step := next_step()):
+            self._unsent += [step] if self._whole_steps else [[slot] for slot in step]
+        return bool(self._unsent)
+
+    def __iter__(self) -> Iterator[Any]:
+        while True:
+            is_ready = self.has_unsent(self._queue.poll)
+            # One empty task a worker, so that timing does not decide which one gets a batch.
+            for slots in [self._unsent.popleft()] if is_ready else [[]] * (self.workers or 1):
+                self.sent.append(slots)
+                task = self._epoch, [slot.job for slot in slots]
+                # Plain pickle: torch's own would hold a file descriptor open for every tensor.
+                yield pickle.dumps(task) if self.workers else task
+
+
+class _Relay:
+    """A DataLoader's sampler, which yields the tasks of whichever loop is using it."""
 
     tasks: Any = None
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.tasks())
+        return iter(self.tasks)
 
 
 @lru_cache(maxsize=8)

@@ -57,9 +57,7 @@ class Batches:
             indices = np.insert(plan.indices, at + 1, len(self.pieces.of))
             self.pieces = self.pieces.halved(plan.indices[at])
             plan = Plan(indices, plan.offsets + (plan.offsets > at), plan.order)
-        offsets, _ = split_costliest(
-            self._room(plan), plan.offsets, self.costs(plan), extra, pricing
-        )
+        offsets = split_costliest(self._room(plan), plan.offsets, extra, pricing)
         self.plans[key] = Plan(plan.indices, offsets, np.arange(len(offsets) - 1))
 
     def take(self, key: Any, count: int) -> Plan:

@@ -215,6 +215,12 @@ def test_device_moves_every_tensor_in_loops_and_steps(data):
         assert (tokens.is_meta, batch["labels"].is_meta, name) == (True, True, "text")
 
 
+def test_device_leaves_the_batch_sizes_of_a_packed_sequence_on_the_cpu():
+    pack = torch.nn.utils.rnn.pack_sequence
+    (batch,) = Loader([torch.ones(2)] * 3, batch_size=3, collate_fn=pack, device="meta")
+    assert (batch.data.is_meta, batch.batch_sizes.tolist()) == (True, [3, 3])
+
+
 def test_a_subclass_with_arguments_of_its_own_can_be_replaced():
     class Mine(Loader):
         def __init__(self, size):
