@@ -12,7 +12,6 @@ from omniloader._core.grid import Share
 from omniloader._core.planner import Planner
 from omniloader._indexed.order import IndexSource
 from omniloader._state.indexed import State
-from omniloader._state.planners import of_version
 from omniloader._state.plans import resumed, saved_plan
 
 T = TypeVar("T")
@@ -58,12 +57,6 @@ class Plans:
     def first_place(self, epoch: int | None = None, before: Any = None) -> IndexedPlace:
         epoch = (self.source.epoch or 0) if epoch is None else epoch
         return IndexedPlace(epoch, self._or_own(before and before.torch_seed))
-
-    def place_at(self, epoch: int, position: int, version: int) -> IndexedPlace:
-        """Return the place after `position` batches, in the order of planner `version`."""
-        start = self.first_place(epoch)
-        first = self.draw(start).first(of_version(self.planner, version))
-        return self.after(start._replace(section=first), position)
 
     def numbered_from(self, start: IndexedPlace, step: int) -> IndexedPlace:
         """Return the `start` of an epoch, with its first step numbered `step`."""
@@ -123,9 +116,6 @@ class Plans:
         step, within = divmod(place.position, self.share.per_step)
         per_step, plan = self.share.per_step if within else 0, saved_plan(place.section)
         return State(place.epoch, step, within, per_step, False, place.torch_seed, plan)
-
-    def save(self, place: IndexedPlace) -> dict[str, Any]:
-        return self.state_of(place).to_dict()
 
     def epoch_of(self, state: State) -> IndexedPlace:
         """Return the start of a state's epoch, or its end if that is finished."""

@@ -1,1 +1,1 @@
-"""All that changes with time: the epoch, the place in it, its saved form, and the ranks."""
+"""What runs a loop over any feed: settings, the cursor, workers and ranks."""

@@ -108,13 +108,13 @@ def test_rules_survive_ranks_and_resuming(case, world_size, same_group, replan):
         ]
 
     ranks = world(world_size)
-    try:
-        len(ranks[0])
-    except ValueError as error:
-        assume("whole steps" not in str(error))
-        raise
-    steps = list(zip(*ranks, strict=True))
-    check(flat(steps), lengths, fits, rules)
+    with warnings.catch_warnings(record=True) as told:
+        warnings.filterwarnings("always", ".*served twice")
+        steps = list(zip(*ranks, strict=True))
+    repeats = next((int(str(w.message).split()[0]) for w in told if "twice" in str(w.message)), 0)
+    once = [list(map(list, dict.fromkeys(map(tuple, step)))) for step in steps]
+    assert len(flat(steps)) - len(flat(once)) == repeats
+    check(flat(once), lengths, fits, rules)
     assert not same_group or all(len({*rules["group_by"][flat(step)]}) == 1 for step in steps)
 
     assume(len(steps) > 1)
@@ -122,7 +122,7 @@ def test_rules_survive_ranks_and_resuming(case, world_size, same_group, replan):
     next(iter(ranks[0]))
     (alone,) = world(1, pool_size=20 if replan else None)
     alone.load_state_dict(ranks[0].state_dict(), replan=replan)
-    check([*steps[0], *alone], lengths, fits, rules)
+    check([*once[0], *alone], lengths, fits, rules)
 
 
 @settings(max_examples=150)
