@@ -1,20 +1,22 @@
-"""Try `unpad` on every text architecture in transformers that can be built small.
+"""Try `unpad` and packed attention on every text architecture that can be built small.
 
-Each is right, refused or wrong: against the plain model, in outputs and gradients, on batches that
-the check has not seen. Name some architectures to try only those.
+Each is right, refused or wrong, on batches that the checks have not seen: `unpad` in outputs, loss
+and gradients, and packs in outputs. Name some architectures to try only those.
 """
 
 import contextlib
 import copy
 import sys
 import warnings
-from collections import defaultdict
+from collections import Counter
+from functools import partial
 
 import torch
 import transformers as hf
 from transformers.models.auto import modeling_auto
 
-from omniloader.integrations.transformers import token_counts, unpad
+from omniloader import PackedCollator
+from omniloader.integrations.transformers import unpad, use_packed_attention
 
 SIZES = {
     "vocab_size vocab_size_per_layer_input": 128,
@@ -81,43 +83,60 @@ def results(model):
     return found
 
 
-def is_refused(model):
+def refusal(change, model):
     try:
-        unpad(model)
+        change(model)
     except ValueError as error:
         return str(error).partition("The cause: ")[2][:100]
     return None
 
 
-def verdict(name, auto):
-    for left_out in ((), ("head_dim",)):  # some derive it from other sizes
-        with contextlib.suppress(Exception):
-            expected = results(model := small_model(name, auto, left_out))
-            break
-    else:
-        return "not built", ""
-    coarse = copy.deepcopy(model).bfloat16()
-    if cause := is_refused(model):
-        return ("refused", cause) if is_refused(coarse) else ("wrong", f"in bfloat16: {cause}")
+def samples_results(model, packed):
+    """Return the logits of the first batch's rows, run in one pack or each alone."""
+    batch = next(batches())
+    rows = [ids[mask == 1] for ids, mask in zip(*list(batch.values())[:2], strict=True)]
+    if packed:
+        return [model(**PackedCollator(causal=False)([{"input_ids": x} for x in rows])).logits[0]]
+    return [torch.cat([model(input_ids=ids[None]).logits[0] for ids in rows])]
+
+
+def verdict(build, change, plain, changed):
+    expected, model = plain(build()), build()
+    cause, coarse_cause = refusal(change, model), refusal(change, build().bfloat16())
+    if cause:
+        return ("refused", cause) if coarse_cause else ("wrong", f"only in bfloat16: {cause}")
     try:
-        actual = results(model)
+        actual = changed(model)
     except Exception as error:
         return "wrong", repr(error)[:200]
     # On its padding, a plain model may get gradients that are not numbers.
     pairs = [(a[b.isfinite()], b[b.isfinite()]) for a, b in zip(actual, expected, strict=True)]
-    errors = [(a - b).norm() / b.norm() for a, b in pairs]
+    errors = [((a - b).norm() / b.norm()).item() for a, b in pairs]
     if not all(error < 1e-3 for error in errors):
-        return "wrong", [round(error.item(), 4) for error in errors]
-    return "right", f"{token_counts(model)} {is_refused(coarse) or ''}"
+        return "wrong", errors
+    return "right", f"but refused in bfloat16: {coarse_cause}" if coarse_cause else ""
+
+
+def builder(name):
+    auto = next(auto for auto in HEADS if name in HEADS[auto])
+    for left_out in ((), ("head_dim",)):  # some derive it from other sizes
+        with contextlib.suppress(Exception):
+            results(small_model(name, auto, left_out))
+            return partial(small_model, name, auto, left_out)
+    return None
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     torch.set_flush_denormal(True)
     hf.logging.set_verbosity(hf.logging.CRITICAL)
-    found = defaultdict(list)
+    alone, in_a_pack = (partial(samples_results, packed=packed) for packed in (False, True))
+    ways = {unpad: (results, results), use_packed_attention: (alone, in_a_pack)}
+    counts = Counter()
     for name in sys.argv[1:] or sorted({name for names in HEADS.values() for name in names}):
-        kind, details = verdict(name, next(auto for auto in HEADS if name in HEADS[auto]))
-        found[kind].append(name)
-        print(name, kind, details, flush=True)
-    print({kind: len(names) for kind, names in found.items()})
+        build = builder(name)
+        for change, runs in ways.items():
+            kind, details = verdict(build, change, *runs) if build else ("not built", "")
+            counts[f"{change.__name__}: {kind}"] += 1
+            print(name, change.__name__, kind, details, flush=True)
+    print(dict(sorted(counts.items())))
