@@ -23,6 +23,7 @@ from omniloader.data._remote import (
     download_folder,
     downloaded,
     located,
+    matching,
     needs,
     patiently,
 )
@@ -209,14 +210,7 @@ def _in_folder(folder: str) -> list[str]:
 def _matches(pattern: str) -> tuple[list[str], list[str]]:
     """Return the files and the folders that match a pattern, sorted."""
     if is_url(pattern):
-        system, name = located(pattern)
-        prefix = CACHED if pattern.startswith(CACHED) else ""
-        is_folder = {
-            prefix + system.unstrip_protocol(path): info["type"] == "directory"
-            for _ in range(2)  # fsspec passes over a folder that it fails to list
-            for path, info in patiently(lambda: system.glob(name, detail=True)).items()
-            if not os.path.basename(path.rstrip("/")).startswith((".", "?"))
-        }
+        is_folder = matching(pattern)
     else:
         is_folder = {path: os.path.isdir(path) for path in glob.glob(pattern, recursive=True)}
     paths = sorted(is_folder)

@@ -8,7 +8,7 @@ import shutil
 import tempfile
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache
+from functools import cache, partialmethod
 from hashlib import sha256
 from importlib import import_module
 from itertools import chain, islice
@@ -144,6 +144,31 @@ def located(url: str) -> tuple[Any, str]:
         timeout = import_module("aiohttp").ClientTimeout(sock_connect=60, sock_read=60)
         return fsspec.url_to_fs(url, client_kwargs={"timeout": timeout} | system.client_kwargs)
     return system, name
+
+
+def matching(pattern: str) -> dict[str, bool]:
+    """Return the URLs that match a pattern, and whether each is a folder."""
+    system, name = located(pattern)
+    system = _skipping_nothing(system.__class__)(*system.storage_args, **system.storage_options)
+    prefix = CACHED if pattern.startswith(CACHED) else ""
+    return {
+        prefix + system.unstrip_protocol(path): info["type"] == "directory"
+        for path, info in patiently(lambda: system.glob(name, detail=True)).items()
+        if not os.path.basename(path.rstrip("/")).startswith((".", "?"))
+    }
+
+
+@cache
+def _skipping_nothing(kind: Any) -> Any:
+    """fsspec's `glob` passes over a folder that it fails to list, and has no option to raise."""
+
+    def on_error(error: OSError) -> None:
+        if not isinstance(error, FileNotFoundError):
+            raise error
+
+    walks = {name: getattr(kind, name) for name in ("walk", "_walk") if hasattr(kind, name)}
+    strict = {name: partialmethod(walk, on_error=on_error) for name, walk in walks.items()}
+    return type(kind.__name__, (kind,), strict)
 
 
 class RemoteFile(io.RawIOBase):

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import tenacity
+from fsspec.implementations.http import HTTPFileSystem
 
 from omniloader import Buckets, Loader, Shards, TokenFile, read_lengths
 from omniloader.data._remote import located
@@ -66,6 +67,23 @@ def test_a_listing_is_tried_again(tmp_path):
     faults = [503, None, 503]
     with served(tmp_path, fault=lambda _: faults.pop() if faults else None) as url:
         assert samples(Shards(f"{url}/*.jsonl")) == ROWS
+
+
+def test_a_folder_that_cannot_be_listed_is_not_passed_over(tmp_path, monkeypatch):
+    real, faults = HTTPFileSystem._ls_real, [ConnectionResetError()] * 3
+
+    async def failing(self, url, **options):
+        if url.rstrip("/").endswith("/b") and faults:
+            raise faults.pop()
+        return await real(self, url, **options)
+
+    monkeypatch.setattr(HTTPFileSystem, "_ls_real", failing)
+    for folder in "ab":
+        written(tmp_path / folder, "a.jsonl")
+    with served(tmp_path) as url:
+        assert samples(Shards(f"{url}/*/*.jsonl")) == ROWS * 2
+        with pytest.raises(FileNotFoundError, match="no file matches"):
+            Shards(f"{url}/c/*.jsonl")
 
 
 def test_ones_own_reader_goes_on_from_the_same_sample_and_its_urls_have_sizes(tmp_path):
