@@ -51,10 +51,10 @@ class Template:
     """
 
     def __init__(self, tokenizer: Any, finds_answers: bool, from_arrow: bool) -> None:
-        self._tokenizer, self._finds_answers, self._from_arrow = (
-            tokenizer,
-            finds_answers,
-            from_arrow,
+        self._tokenizer, self._finds_answers = tokenizer, finds_answers
+        self._from_arrow = from_arrow
+        self._writes_prompts = "add_generation_prompt" in str(
+            getattr(tokenizer, "chat_template", 0)
         )
 
     def write(self, messages: Any, sample: Any) -> Chat:
@@ -119,7 +119,8 @@ class Template:
             content = message.get("content")
             is_text = content and isinstance(content, str)
             start = found = self._unended(upto).rfind(content.strip()) if is_text else -1
-            if at:  # a prompt may end in what the answer lacks, such as the start of a thought
+            if at and (self._writes_prompts or found < 0 or message.get("tool_calls")):
+                # A prompt may end in what the answer lacks, such as the start of a thought
                 prompt = render(messages[:at], add_generation_prompt=True)
                 start = len(prompt) if upto.startswith(prompt) else found
             # Some templates put an empty thought before the last answer, or an end token after it.

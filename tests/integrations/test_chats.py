@@ -70,6 +70,12 @@ def test_the_answers_and_their_end_tokens_are_the_targets(options, before_last):
     assert targets(CHAT[:1], tokenizer) == ""
 
 
+def test_the_header_is_no_target_if_the_template_writes_no_prompt():
+    tokenizer = templated()
+    tokenizer.chat_template = tokenizer.chat_template.partition("{% if add_generation")[0]
+    assert targets(CHAT, tokenizer) == f"Yes{END}Très bien 🙂{END}"
+
+
 def test_a_chat_may_begin_with_an_answer():
     assert targets(CHAT[1:3], SMOL) == f"Yes{END}"
 
