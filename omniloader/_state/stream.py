@@ -3,7 +3,7 @@
 import json
 import zlib
 from base64 import b64decode, b64encode
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from omniloader._state import stream_old
@@ -47,10 +47,10 @@ def write_state(saved: Saved) -> dict[str, Any]:
 
 
 def read_states(
-    states: Sequence[Any], sources: Sequence[Source], rank: int
+    states: Sequence[Any], todays: Iterable[tuple[Any, Any, Listing]], rank: int
 ) -> tuple[list[Saved], list[Any]]:
     """Return states of any format by rank, and the shards of each source as they number them."""
-    first = _FORMAT.read(states[0])
+    first, sources = _FORMAT.read(states[0]), list(map(Source._make, todays))
     if first["num_replicas"] == 1 and all(state == states[0] for state in states):
         states = states[:1]  # ranks that talk all save the same
     every = [_read(_FORMAT.read(state), sources, rank) for state in states]

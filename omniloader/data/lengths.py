@@ -94,8 +94,9 @@ def length_of(key: Any, sample: Any, axis: int = 0) -> Any:
         raise ValueError(f"it gives a number, so axis={axis} has no effect")
     if fields is value:
         return tuple(_length(field, axis) for field in fields)
-    is_few = callable(key) and type(value) is list and 1 < len(value) <= _MOST_FIELDS
-    return _FewItems(len(value)) if is_few and not axis else _length(value, axis)
+    is_row = callable(key) and (type(value) is list or getattr(value, "ndim", 0) == 1)
+    is_few = is_row and not axis and 0 < len(value) <= _MOST_FIELDS
+    return _FewItems(len(value)) if is_few else _length(value, axis)
 
 
 def measure(key: Any, axis: int, sample: Any, index: int) -> Any:
@@ -115,7 +116,7 @@ def _known(key: Any, axis: int, sample: Any, index: int) -> Any:
 
 
 class _FewItems(int):
-    """The length of a function's list that is so short that its items may be meant as fields."""
+    """The length of a function's row that is so short that its items may be meant as fields."""
 
 
 def as_array(lengths: list[Any]) -> Array:
@@ -125,9 +126,9 @@ def as_array(lengths: list[Any]) -> Array:
         return np.zeros(len(lengths), np.int64)
     if len(known) > 1 and set(map(type, known)) == {_FewItems} and len(set(known)) == 1:
         raise ValueError(
-            f"the function returns a list of {known[0]} items for every sample, which may be one "
+            f"the function returns a row of {known[0]} items for every sample, which may be one "
             "sequence or several fields; return a tuple for fields, such as (source, target), or "
-            "else the list's len()"
+            "else the row's len()"
         )
     blank = np.zeros_like(known[0]).tolist()
     return np.array([blank if length is None else length for length in lengths])

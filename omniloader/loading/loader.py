@@ -45,8 +45,8 @@ class Loader(BaseLoader):
         grid_size: Otherwise, the number of batches in a step over all ranks. Steps are the same on
             any number of ranks that divides it. By default there is one for each rank.
         window: How many samples are planned at once: by default a whole epoch of indexed data, or
-            10,000 of a stream, and fewer in more than 4 lanes. One that covers the data sorts all
-            of it, which pads the least.
+            10,000 of a stream, and fewer if `grid_size` is above 4. One that covers the data
+            sorts all of it, which pads the least.
         group_by: A key, a function or an array. All samples in a batch have the same value.
         same_group: Give all batches of a step the same `group_by` value too.
         together: Likewise. Samples with the same value share a batch, side by side.

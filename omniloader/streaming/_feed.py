@@ -26,10 +26,6 @@ from omniloader.streaming._windows import Window, pieces_of
 from omniloader.streaming.mix import Mix
 from omniloader.streaming.sources import as_shards
 
-_WINDOW = 10_000
-# All lanes read a window before the first step. Below the least, batches get noticeably emptier.
-_ALL_WINDOWS, _LEAST_WINDOW = 40_000, 1_000
-
 
 def stream_feed(settings: Settings) -> Callable[[World], Feed]:
     """Check a loader's settings, and return the function that gives a rank its feed."""
@@ -40,7 +36,7 @@ def stream_feed(settings: Settings) -> Callable[[World], Feed]:
     given = mix.sources if mix else {0: settings.data}
     sources = tuple(as_shards(each, settings.presharded) for each in given.values())
     same = ("policy", "length", "group_by", "same_group", "shuffle", "seed", "tail", "presharded")
-    lane, window = Lanes(1, range(1), range(1)), settings.window or _WINDOW
+    lane, window = Lanes(1, range(1), range(1)), settings.window or _default_window(settings)
     setup = Setup(given, sources, mix, lane, window, **{n: getattr(settings, n) for n in same})
     _check(setup)
     if settings.num_readers > sum(setup.widths):
@@ -85,9 +81,7 @@ class StreamFeed:
         own = range(rank * self.per_step, (rank + 1) * self.per_step)
         is_alone = self.uneven or (self.endless and len(world.members) != ranks)
         lanes = Lanes(total, own, own if is_alone else range(total))
-        batch = setup.policy.batch_size if isinstance(setup.policy, Buckets) else 0
-        window = min(_WINDOW, max(_ALL_WINDOWS // total, _LEAST_WINDOW, 10 * batch))
-        self._setup = replace(setup, lanes=lanes, window=settings.window or window)
+        self._setup = replace(setup, lanes=lanes)
         self._settings, self._warn = settings, WarnOnce()
 
     def first_place(self, epoch: int | None = None, before: StreamPlace | None = None) -> Start:
@@ -142,6 +136,12 @@ class StreamFeed:
                     for at, tokens in enumerate(field_sum(pieces.lengths).tolist()):
                         samples = pieces.contents(window, np.array([at]), setup)
                         yield Job(0, window.indices(pieces.of[[at]], setup), samples, tokens)
+
+
+def _default_window(settings: Settings) -> int:
+    """All lanes read a window before the first step. Below 1,000, batches get much emptier."""
+    batch = settings.policy.batch_size if isinstance(settings.policy, Buckets) else 0
+    return min(10_000, max(40_000 // (settings.grid_size or 1), 1_000, 10 * batch))
 
 
 def _check(setup: Setup) -> None:

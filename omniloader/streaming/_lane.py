@@ -58,7 +58,7 @@ class Lane:
         new = Window.of(chunk)
         self._checks = stacked([self._checks, sample_checks(new, self.number, self._setup)])
         self._window += self._fitting(new)
-        if not self.totals["samples"].any():
+        if self.totals["cycle"].max() < 0:  # it is the epoch's first round
             self._check_beginning(chunk)
 
     def cut(self, seed: int | None) -> Batches:
@@ -87,7 +87,7 @@ class Lane:
         return Report(self.totals.copy(), parts, rows, self._checks), jobs
 
     def _check_beginning(self, chunk: Chunk) -> None:
-        """Refuse short lists that may be meant as fields, and a source of nothing to serve."""
+        """Refuse short rows that may be meant as fields, and a source of nothing to serve."""
         if callable(self._setup.length):
             as_array(chunk.lengths)
         self._read_at_first += len(chunk.samples)

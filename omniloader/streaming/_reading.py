@@ -123,7 +123,7 @@ class Reading:
             values = (sample if sample is None else key(sample) for sample in samples)
             lengths = self._listed("length", part, positions, values)
             if not set(map(type, lengths)) <= {int, float}:
-                values = (length_of(_short_as_list, each) for each in lengths)
+                values = (length_of(lambda value: value, each) for each in lengths)
                 lengths = self._listed("length", part, positions, values)
         else:
             with suppress(LookupError, TypeError):
@@ -175,11 +175,6 @@ def _served_tokens(lengths: list[Any], setup: Setup) -> list[Any]:
     if limits.oversize == "skip" and not is_left_out.all():
         is_left_out |= limits.too_long(limits.room(array))
     return np.where(is_left_out, np.array(None), tokens).tolist()
-
-
-def _short_as_list(value: Any) -> Any:
-    """A row of an array of lengths may be meant as fields, and is then refused as a list is."""
-    return value.tolist() if getattr(value, "ndim", 0) == 1 and len(value) < 16 else value
 
 
 def _hashable(key: Any) -> Hashable:

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 from omniloader._state.stream import read_states, write_state
-from omniloader._state.stream_old import Source
 from omniloader._state.stream_tables import Listing, Progress, Saved
 from omniloader.streaming._changes import carry_over
 from omniloader.streaming._checking import ACCEPT_CHANGES
@@ -32,11 +31,11 @@ def restore(state: Any, setup: Setup, data_changed: bool, keeps_window: bool = F
     is_list, lanes, listings = isinstance(state, list | tuple), setup.lanes, setup.shared_listings
     if is_list and not state:
         raise ValueError("the list must hold every rank's state once, but it has nothing")
-    sources = list(map(Source, setup.given.values(), setup.sources, listings))
+    sources = zip(setup.given.values(), setup.sources, listings, strict=True)
     every, shards = read_states(state if is_list else [state], sources, lanes.rank)
     saved = _merged(every, setup) if is_list else every[0]
-    window = saved.settings["window"] if keeps_window and saved.lanes == lanes.total else None
-    setup = replace(setup, sources=tuple(shards), window=window or setup.window)
+    window = saved.settings["window"] if keeps_window else setup.window
+    setup = replace(setup, sources=tuple(shards), window=window)
     before, now = saved.settings, json.loads(json.dumps(setup.settings()))
     finished = saved.finished and not _goes_further(before, setup)
     is_idle = finished or saved.progress.totals["cycle"].max() < 0  # between two epochs

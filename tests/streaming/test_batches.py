@@ -414,3 +414,41 @@ def test_replace_gives_the_same_loader_on_other_ranks():
     assert list(loader.replace(num_replicas=2, rank=1)) == list(direct)
     assert loader.arguments["collate_fn"] is tuple
     assert (loader.endless, stream(mix()).endless) == (False, True)
+
+
+@pytest.mark.parametrize("ranks", [1, 8, 64])
+def test_without_grid_size_the_default_window_is_the_same_on_any_ranks(ranks):
+    loader = in_lists([[1]], Buckets(2), num_replicas=ranks, rank=0, tail="uneven")
+    assert json.loads(loader.state_dict()["settings"])["window"] == 10_000
+
+
+@pytest.mark.parametrize("lanes", [2, 8])
+def test_a_state_keeps_its_window_in_any_lanes(lanes):
+    first, second = (
+        stream(shards(99), window=7, grid_size=2),
+        stream(shards(99), window=None, grid_size=lanes),
+    )
+    first.skip(2)
+    second.load_state_dict(first.state_dict())
+    assert json.loads(second.state_dict()["settings"])["window"] == 7
+
+
+@pytest.mark.parametrize("row", [np.array, torch.tensor, list])
+@pytest.mark.parametrize("as_source", [list, lambda rows: Shards([rows], iter)])
+def test_a_row_from_length_is_a_sequence_unless_it_may_be_fields(row, as_source):
+    def batches(rows):
+        loader = Loader(as_source(rows), Budget(6), row, collate_fn=list)
+        return sorted(map(len, loader))
+
+    assert batches([[9] * 6, [9] * 2, [9] * 3]) == [1, 2]
+    for rows in ([[3, 1], [5, 2]], [[3], [5]]):
+        with pytest.raises(ValueError, match="one sequence or several fields"):
+            batches(rows)
+
+
+def test_a_row_that_may_be_fields_is_refused_after_an_epoch_as_tuples_too():
+    first, second = (in_lists([[3, 1], [5, 2]], Buckets(2), row) for row in (tuple, np.array))
+    list(first)
+    second.load_state_dict(first.state_dict())
+    with pytest.raises(ValueError, match="one sequence or several fields"):
+        list(second)
