@@ -1,6 +1,5 @@
 """Lay samples out in a packed row, and build the tensors that mark their boundaries."""
 
-from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -41,7 +40,7 @@ class Pack:
         self.offsets = np.arange(self.width)
         self.offsets -= self.boundaries[:-1].repeat(self.segments)
 
-    @cached_property
+    @property
     def is_token(self) -> Array:
         """Where the row holds a sample's own token, and not padding."""
         if not (self.tail or self._rounds):

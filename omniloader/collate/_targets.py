@@ -39,14 +39,13 @@ def targets(
         cause = "causal=True" if causal else "a loss mask"
         names = " and ".join(map(repr, [key, *masks]))
         raise ValueError(f"{cause} needs one entry for each token in {names}")
-    hidden = np.zeros(real.shape, bool)
+    hidden = ~real
     for mask in masks.values():
         hidden |= (mask == 0).numpy(force=True)
     if key == "shift_labels":
-        hidden = np.roll(hidden & real & ~first, -1, axis=1)
+        hidden = np.roll(hidden & real & ~first, -1, axis=1) | ~real
     elif causal:
         hidden |= first
-    hidden |= ~real
     if labels.is_cpu and not labels.is_floating_point():  # NumPy takes half the time
         kept = labels.numpy().astype(np.int64)
         kept[hidden] = IGNORE_INDEX

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -137,13 +138,8 @@ class DefaultCollator:
     def _pack(self, columns: _Columns, main: Any, tokens: Any) -> Any:
         if main is None:
             raise ValueError(f"cannot tell which of {list(columns)} to pack; name it with length=")
-        batch = PackedCollator(
-            main,
-            causal=self.causal,
-            pad_value=self.pad_id or 0,
-            multiple_of=int(self.regime.padded_length(1)),
-            rules=_image_rules(columns),
-        )(Columns(columns))
+        rules, multiple_of = tuple(_image_rules(columns).items()), int(self.regime.padded_length(1))
+        batch = _packer(main, self.causal, self.pad_id or 0, multiple_of, rules)(Columns(columns))
         if main == tokens and batch[main].dtype != torch.int64:
             batch[main] = batch[main].long()
         return batch
@@ -211,6 +207,13 @@ class DefaultCollator:
             flags = real.numpy(force=True)
             first = flags & (flags.cumsum(1) == 1)
             batch[key] = targets(key, batch[key], masks, flags, first, self.causal)
+
+
+@lru_cache(maxsize=32)  # checking the arguments anew would show in a small pack's time
+def _packer(key: Key, causal: bool, fill: int, multiple: int, rules: Any) -> PackedCollator:
+    return PackedCollator(
+        key, causal=causal, pad_value=fill, multiple_of=multiple, rules=dict(rules)
+    )
 
 
 def _sequences(columns: _Columns) -> list[Any]:
