@@ -115,7 +115,7 @@ class Training:
                 )
             items = server.batches(start)
         else:
-            items = steps_from(server, start, self._mean_over, model, check=False)
+            items = steps_from(server, start, self._mean_over, model)
         with closing(items):
             for item in items:
                 if item.place.finished:

@@ -79,29 +79,26 @@ def synced_by(step: Step, owner: Any, set_sync: Callable[[bool], None]) -> Step:
 def loop_steps(loader: BaseLoader, mean_over: MeanOver, model: Any) -> Generator[Step, None, None]:
     """Run a user's loop over the steps of `loader`."""
     server = server_of(loader)
-    _check(server, mean_over, model, packs=True)
+    _check(server, mean_over, model)
+    if model is not None and server.collate_fn:
+        check_model(model, server.collate_fn)
     items = loader._loop(partial(_steps, server, mean_over, model, None), at_steps=True)
     return (replace(item.value, _on_last=partial(loop.reach, item.place)) for loop, item in items)
 
 
 def steps_from(
-    server: Server,
-    start: Place,
-    mean_over: MeanOver,
-    model: Any,
-    batches: int | None = None,
-    check: bool = True,
+    server: Server, start: Place, mean_over: MeanOver, model: Any, batches: int | None = None
 ) -> Generator[Item, None, None]:
     """Yield the steps from `start` to the epoch's end. Every rank must do so.
 
-    With `batches`, a step is so many of a rank's batches, whatever the feed's steps are. With
-    `check`, a model that gets packs must keep their samples apart.
+    With `batches`, a step is so many of a rank's batches, whatever the feed's steps are. The
+    caller checks that a model that gets packs keeps their samples apart.
     """
-    _check(server, mean_over, model, check)
+    _check(server, mean_over, model)
     return _steps(server, mean_over, model, batches, start)
 
 
-def _check(server: Server, mean_over: MeanOver, model: Any, packs: bool) -> None:
+def _check(server: Server, mean_over: MeanOver, model: Any) -> None:
     if not callable(mean_over):
         one_of("mean_over", mean_over, ("samples", "labels", "next_tokens"))
     size, processes = server.feed.world.num_replicas, len(server.feed.world.members)
@@ -114,8 +111,6 @@ def _check(server: Server, mean_over: MeanOver, model: Any, packs: bool) -> None
             "torch.distributed.init_process_group(), or pass the data-parallel ranks as group="
         )
     refuse_data_parallel(model)
-    if packs and model is not None and server.collate_fn:
-        check_model(model, server.collate_fn)
 
 
 def _steps(

@@ -82,7 +82,7 @@ class TrainerRun(ExitStack):
         is_eager = trainer.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch")
         model, server = None if is_eager else trainer.model_wrapped, self._served.server
         count = trainer.count_targets
-        return steps_from(server, start, count, model, batches=self._batches, check=False)
+        return steps_from(server, start, count, model, batches=self._batches)
 
     def _take(self, _: Any, size: int, device: Any) -> tuple[list[_Carrier], None]:
         """Return the `size` batches that the Trainer expects. The last one carries the step."""
