@@ -108,7 +108,8 @@ class Workers:
         With `whole_steps`, a worker loads all of a step, so the loop never waits for part of one.
         """
         tasks, error = _Tasks(queue, epoch, whole_steps), None
-        loader = results = None
+        loader: Any = None
+        results = None
         try:
             # Fork the workers before the queue starts a thread, whose locks they would copy.
             loader, results = self._start(tasks)
