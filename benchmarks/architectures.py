@@ -101,10 +101,11 @@ def samples_results(model, packed):
 
 
 def verdict(build, change, plain, changed):
-    expected, model = plain(build()), build()
+    model = build()
     cause, coarse_cause = refusal(change, model), refusal(change, build().bfloat16())
     if cause:
         return ("refused", cause) if coarse_cause else ("wrong", f"only in bfloat16: {cause}")
+    expected = plain(build())
     try:
         actual = changed(model)
     except Exception as error:

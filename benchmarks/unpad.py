@@ -71,10 +71,8 @@ def longest(group):
 
 
 def variants(model):
-    """Yield the name and a copy of the model, plain and under `unpad`."""
-    yield "padded", model
-    yield "unpad, sharing nothing", unpad(copy.deepcopy(model), share_prefixes=False)
-    yield "unpad", unpad(copy.deepcopy(model))
+    alone = unpad(copy.deepcopy(model), share_prefixes=False)
+    return {"padded": model, "unpad, sharing nothing": alone, "unpad": unpad(copy.deepcopy(model))}
 
 
 def with_packed_attention(model):
@@ -113,7 +111,7 @@ def reward():
         torch.nn.functional.softplus(rejected - chosen).mean().backward()
         model.zero_grad()
 
-    models = dict(variants(llama(hf.AutoModelForSequenceClassification, num_labels=1)))
+    models = variants(llama(hf.AutoModelForSequenceClassification, num_labels=1))
     on_pairs("a reward model", {name: partial(step, m) for name, m in models.items()}, models)
 
 
@@ -129,7 +127,7 @@ def dpo():
         name: trl.DPOTrainer(
             m, copy.deepcopy(m), config(trl.DPOConfig), None, data, processing_class=tokenizer()
         )
-        for name, m in variants(llama(hf.AutoModelForCausalLM, 8))
+        for name, m in variants(llama(hf.AutoModelForCausalLM, 8)).items()
     }
     on_pairs("DPOTrainer", {name: partial(step, t) for name, t in trainers.items()}, trainers)
 
@@ -152,7 +150,7 @@ def scalar_head(model, collate, trains, batch):
 
 
 def with_scalar_head(job, batches, trains, layers):
-    models, size = dict(variants(llama(layers=layers))), size_of(batches)
+    models, size = variants(llama(layers=layers)), size_of(batches)
     steps = {name: partial(scalar_head, m, PAD, trains) for name, m in models.items()}
     steps["Packs"] = partial(scalar_head, with_packed_attention(models["padded"]), PACK, trains)
     compare(job, {name: (step, batches, size) for name, step in steps.items()}, models["unpad"])
@@ -222,9 +220,10 @@ def language():
     compare("distilgpt2", contenders, ours)
 
 
-def grpo():
+def grpo(vocabulary=49152):
     """Time whole steps of four micro-batches of 8 rows. Completions are given, not generated."""
     groups = prefixes("gsm8k_solutions")[:8]
+    groups = [[[1 + token % (vocabulary - 1) for token in part] for part in g] for g in groups]
 
     def rollouts(prompts, _):
         chosen = [(groups[int(prompt)], 1 + i % 4) for i, prompt in enumerate(prompts)]
@@ -234,7 +233,7 @@ def grpo():
     def trainer(**options):
         sizes = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 4, "max_steps": 1}
         made = trl.GRPOTrainer(
-            llama(hf.AutoModelForCausalLM, 8),
+            llama(hf.AutoModelForCausalLM, 8, vocab_size=vocabulary),
             lambda completion_ids, **_: [float(len(each)) for each in completion_ids],
             config(trl.GRPOConfig, num_generations=4, **sizes | options),
             datasets.Dataset.from_dict({"prompt": list(map(str, range(8)))}),
@@ -248,7 +247,12 @@ def grpo():
     trainers = {"padded": trainer(), "unpad, at TRL's defaults": unpad(trainer())}
     trainers["unpad"] = unpad(trainer(steps_per_generation=1, disable_dropout=True))
     contenders = {name: (type(each).train, [each], 1) for name, each in trainers.items()}
-    compare("GRPOTrainer", contenders, trainers["unpad"])
+    compare(f"GRPOTrainer, {vocabulary:,} words", contenders, trainers["unpad"])
+
+
+def grpo_with_a_small_head():
+    """On a CPU, TRL's head scores the padding too, which hides what the layers save."""
+    grpo(2048)
 
 
 def nothing_to_save():
@@ -286,8 +290,8 @@ def growth():
         row(*cells)
 
 
-JOBS = reward, dpo, solutions, choices, embeddings, language, grpo, nothing_to_save
-JOBS = {each.__name__: each for each in (*JOBS, distinct_tokens, growth)}
+JOBS = reward, dpo, solutions, choices, embeddings, language, grpo, grpo_with_a_small_head
+JOBS = {each.__name__: each for each in (*JOBS, nothing_to_save, distinct_tokens, growth)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -301,6 +305,7 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     datasets.disable_progress_bars()
     hf.logging.disable_progress_bar()
+    hf.logging.set_verbosity_error()
     header("Speed against padded batches", "job", "way", "speed", "limit", "first batch's peak")
     for name in OPTIONS.jobs:
         JOBS[name]()
