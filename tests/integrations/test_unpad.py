@@ -276,7 +276,7 @@ def test_equal_embeddings_of_other_ids_get_their_own_gradients():
     plain, model = pair("llama")
     for each in (plain, model):
         each.get_input_embeddings().weight.data[2:4] = 0.5
-    batch = padded([[2, *text(9, 0)], [3, *text(9, 0)], [9]])
+    batch = padded([[*text(5, 0), token, *text(9, 1)] for token in (2, 3)])
     assert_close(results(model, batch), results(plain, batch))
 
 
