@@ -108,8 +108,7 @@ class Workers:
         With `whole_steps`, a worker loads all of a step, so the loop never waits for part of one.
         """
         tasks, error = _Tasks(queue, epoch, whole_steps), None
-        loader: Any = None
-        results = None
+        loader = results = None
         try:
             # Fork the workers before the queue starts a thread, whose locks they would copy.
             loader, results = self._start(tasks)
@@ -151,7 +150,7 @@ class Workers:
         loader.sampler.tasks = tasks
         return loader, iter(loader)
 
-    def _new_loader(self, count: int) -> DataLoader[Any]:
+    def _new_loader(self, count: int) -> Any:
         settings = self._settings
         options: dict[str, Any] = {
             **settings.options,
