@@ -19,7 +19,8 @@ def column_lengths(dataset: Any, key: object, axis: int = 0) -> NDArray[Any] | N
     if column is None:
         return None
     types = sys.modules["pyarrow"].types
-    if axis and not (axis == -1 and _is_flat_list(column.type)):
+    is_flat_list = column.type.num_fields == 1 and not column.type.field(0).type.num_fields
+    if axis and not (axis == -1 and is_flat_list):
         return None
     if types.is_integer(column.type) or types.is_floating(column.type):
         chunks = column.chunks
@@ -78,10 +79,6 @@ def sliced_row(dataset: Any, index: int, length: int, start: int, stop: int) -> 
         form["type"], features=dataset.features, **form["format_kwargs"]
     )
     return formats.format_table(row, 0, formatter, form["columns"], form["output_all_columns"])
-
-
-def _is_flat_list(kind: Any) -> bool:
-    return kind.num_fields == 1 and not kind.field(0).type.num_fields
 
 
 def _is_stored(dataset: Any) -> bool:

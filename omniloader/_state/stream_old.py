@@ -6,9 +6,6 @@ samples, and the name of a shard for the user's own `read` depended on its URL's
 """
 
 import copy
-import dataclasses
-import json
-import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -33,6 +30,7 @@ from omniloader._state.stream_tables import (
     Listing,
     Progress,
     Saved,
+    as_json,
     length_checks,
     table,
     unpack,
@@ -68,8 +66,7 @@ class Source(NamedTuple):
         """Return today's numbers of the shards that format 1 `saved`, unless they are others."""
         count, old = len(self.shards.shards), range(self.old_count)
         for shards, first in ((self.shards.shards, 0), (old, count)):
-            names = json.dumps(list(shards), default=_lasting_name, skipkeys=True)
-            digest = f"{len(shards)} shards, checksum {crc32(names.encode()):08x}"
+            digest = f"{len(shards)} shards, checksum {crc32(as_json(list(shards)).encode()):08x}"
             if saved == [self.listing.name, digest]:
                 return range(first, first + len(shards))
         return None
@@ -200,13 +197,3 @@ def _order(settings: Mapping[str, Any], source: int, cycle: int, shards: range) 
         return shards
     seed = epoch_seed(settings["seed"], cycle, f"shards {source}")
     return (shards.start + permutation(len(shards), seed)).tolist()
-
-
-def _lasting_name(shard: Any) -> Any:
-    if isinstance(shard, os.PathLike):
-        return os.fsdecode(shard)
-    if isinstance(shard, np.ndarray | np.generic):
-        return shard.tolist()
-    if dataclasses.is_dataclass(shard):
-        return [getattr(shard, field.name) for field in dataclasses.fields(shard)]
-    return repr(shard) if isinstance(shard, bytes | range | slice) else type(shard).__name__

@@ -1,6 +1,9 @@
 """How far a stream's lanes have come, as tables that name samples but do not hold them."""
 
+import dataclasses
 import io
+import json
+import os
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -105,6 +108,21 @@ class Saved(NamedTuple):
     within: Sequence[int] = (0, 0)  # the batches that each rank has served of a step, of how many
     replay: tuple[int, Progress] | None = None
     redraw: bool = False
+
+
+def as_json(shard: Any) -> str:
+    """Describe a shard for a state. Most objects' repr may hold an address, so is not used."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, os.PathLike):
+            return os.fsdecode(value)
+        if isinstance(value, np.ndarray | np.generic):
+            return value.tolist()
+        if dataclasses.is_dataclass(value):
+            return [getattr(value, field.name) for field in dataclasses.fields(value)]
+        return repr(value) if isinstance(value, bytes | range | slice) else type(value).__name__
+
+    return json.dumps(shard, default=plain, skipkeys=True)
 
 
 def length_checks(rows: Array, lengths: Array) -> Array:

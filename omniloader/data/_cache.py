@@ -18,23 +18,23 @@ def spread(size: int) -> Array:
     return np.linspace(0, size - 1, min(_SPOT_CHECKS, size), dtype=int)
 
 
-def read_cache(path: Path, fresh: Any) -> Array:
-    """Return the cached lengths. `fresh` holds the true ones, or measures one when indexed."""
+def read_cache(path: Path, dataset: Any, measure: Any, column: Array | None) -> Array:
+    """Return the cached lengths, if they agree with a stored `column` or with a few samples."""
     try:
         with path.open("rb") as file:
             lengths = non_negative_numbers("lengths", np.lib.format.read_array(file))
     except (ValueError, TypeError) as error:
         raise ValueError(f"cache {path} holds no lengths ({error}); {_REMEDY}") from None
-    if len(lengths) != len(fresh):
+    if len(lengths) != len(dataset):
         raise ValueError(
-            f"cache {path} has {len(lengths)} lengths for {len(fresh)} samples; {_REMEDY}"
+            f"cache {path} has {len(lengths)} lengths for {len(dataset)} samples; {_REMEDY}"
         )
-    if isinstance(fresh, np.ndarray) and fresh.shape == lengths.shape:
-        suspects = np.flatnonzero(~_agree(lengths, fresh))
+    if column is not None and column.shape == lengths.shape:
+        suspects = np.flatnonzero(~_agree(lengths, column))
     else:
         suspects = np.union1d(spread(len(lengths)), _longest(lengths))
     for index in suspects.tolist():
-        cached, length = lengths[index], fresh[index]
+        cached, length = lengths[index], measure(dataset[index], index)
         now = np.zeros_like(cached) if length is None else np.asarray(length)
         if cached.shape != now.shape or not _agree(cached, now).all():
             raise ValueError(
@@ -64,9 +64,8 @@ def write_cache(path: Path, lengths: Array) -> None:
 
 def _longest(lengths: Array) -> Array:
     """Return the longest samples of each field. A new truncation limit changes only those."""
-    if len(lengths) <= _SPOT_CHECKS:
-        return np.arange(len(lengths))
-    return np.argpartition(lengths, -_SPOT_CHECKS, axis=0)[-_SPOT_CHECKS:].ravel()
+    count = min(_SPOT_CHECKS, len(lengths))
+    return np.argpartition(lengths, -count, axis=0)[-count:].ravel()
 
 
 def _agree(cached: Array, fresh: Array) -> Array:

@@ -28,8 +28,6 @@ from omniloader.data._remote import (
     patiently,
 )
 
-__all__ = ["File", "endings", "files_at", "find", "is_url", "needs", "sizes_of", "without_query"]
-
 _SAME_FORMAT = {".ndjson": ".jsonl", ".jsonlines": ".jsonl", ".feather": ".arrow"}
 _COMPRESSIONS = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
 _splits_in = re.compile(

@@ -10,7 +10,8 @@ from itertools import chain, groupby, islice, starmap
 from operator import itemgetter
 from typing import Any, TypeAlias
 
-from omniloader.data._files import File, endings, needs, without_query
+from omniloader.data._files import File, endings, without_query
+from omniloader.data._remote import needs
 
 # Chooses the columns to read among a file's own. A reader may give others too.
 Choose: TypeAlias = Callable[[list[str]], Iterable[str]]

@@ -3,7 +3,6 @@
 import os
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from itertools import compress, zip_longest
 from numbers import Integral, Real
@@ -12,9 +11,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
-from typing_extensions import override
 
 from omniloader._arrow import column_lengths
 from omniloader._checks import Array, non_negative_numbers, whole_number
@@ -68,11 +66,10 @@ def sequence_lengths(
         raise TypeError(f"axis must be an integer, got {axis!r}")
     whole_number("num_workers", num_workers, 0)
     dataset = as_dataset(dataset)
-    measured = _Fresh(dataset, key, axis)
     path = None if cache is None else Path(cache)
     lengths = column_lengths(dataset, key, axis)
     if path is not None and path.exists():
-        lengths = read_cache(path, measured if lengths is None else lengths)
+        lengths = read_cache(path, dataset, partial(measure, key, axis), lengths)
     else:
         if path is not None:
             check_writable(path)
@@ -81,7 +78,7 @@ def sequence_lengths(
         lengths = non_negative_numbers("lengths", lengths)
         if path is not None:
             write_cache(path, lengths)
-    _warn_of_another_axis(measured, lengths)
+    _warn_of_another_axis(dataset, key, axis, lengths)
     return lengths
 
 
@@ -138,11 +135,11 @@ def read_each(
     dataset: Any, function: Callable[[Any, int], Any], num_workers: int, context: Any = None
 ) -> list[Any]:
     """Return `function(sample, index)` for every sample. Workers send back only those results."""
-    loader = DataLoader(
-        _Chunks(dataset, function),
-        None,
+    loader: DataLoader[Any] = DataLoader(
+        range(len(dataset)),  # type: ignore[arg-type]
+        _CHUNK,
         num_workers=num_workers,
-        collate_fn=list,
+        collate_fn=partial(_read_chunk, dataset, function),
         multiprocessing_context=context if num_workers else None,
         generator=torch.Generator(),  # or else it would advance torch's global one
     )
@@ -155,40 +152,9 @@ def read_each(
     return results
 
 
-@dataclass
-class _Chunks(Dataset[Any]):
-    dataset: Any
-    function: Callable[[Any, int], Any]
-
-    def __len__(self) -> int:
-        return -(-len(self.dataset) // _CHUNK)
-
-    @override
-    def __getitem__(self, chunk: int) -> list[Any]:
-        indices = list(range(len(self.dataset))[chunk * _CHUNK : (chunk + 1) * _CHUNK])
-        with seeded(chunk):  # so that a dataset that crops at random gives all ranks one result
-            return list(map(self.function, read_samples(self.dataset, indices), indices))
-
-
-@dataclass
-class _Fresh:
-    """A dataset's lengths, each measured when it is asked for."""
-
-    dataset: Any
-    key: Any
-    axis: int
-
-    def __len__(self) -> int:
-        return len(self.dataset)
-
-    def __getitem__(self, index: int) -> Any:
-        return measure(self.key, self.axis, self.dataset[index], index)
-
-    def shapes(self, index: int) -> list[tuple[int, ...]] | None:
-        """Return the shape of each field of a sample."""
-        if (sample := self.dataset[index]) is None:
-            return None
-        return list(map(_shape, _fields(self.key, _value(self.key, sample))))
+def _read_chunk(dataset: Any, function: Callable[[Any, int], Any], indices: list[int]) -> list[Any]:
+    with seeded(indices[0] // _CHUNK):  # so that a random crop gives all ranks one result
+        return list(map(function, read_samples(dataset, indices), indices))
 
 
 def _fields(key: Any, value: Any) -> tuple[Any, ...]:
@@ -221,21 +187,17 @@ def _shape(value: Any) -> tuple[int, ...]:
     return (len(value), *map(max, zip_longest(*map(_shape, value), fillvalue=0)))
 
 
-def _warn_of_another_axis(measured: _Fresh, lengths: Array) -> None:
-    if len(lengths) < 2:
+def _warn_of_another_axis(dataset: Any, key: Any, axis: int, lengths: Array) -> None:
+    if len(lengths) < 2 or not (is_constant := np.atleast_1d(np.ptp(lengths, 0) == 0)).any():
         return
-    is_constant = np.atleast_1d(lengths.min(axis=0) == lengths.max(axis=0))
-    if not is_constant.any():
-        return
-    by_field = zip(*filter(None, map(measured.shapes, spread(len(lengths)).tolist())), strict=True)
-    for shapes in compress(by_field, is_constant):
-        first = shapes[0]
-        odd = next((shape for shape in shapes if shape != first and len(shape) == len(first)), None)
-        if odd is not None:
-            axis = max(at for at in range(len(first)) if first[at] != odd[at])
+    samples = (dataset[index] for index in spread(len(lengths)).tolist())
+    rows = (map(_shape, _fields(key, _value(key, each))) for each in samples if each is not None)
+    for first, *others in compress(zip(*rows, strict=True), is_constant):
+        if odd := next((each for each in others if each != first and len(each) == len(first)), ()):
+            varying = max(at for at in range(len(first)) if first[at] != odd[at])
             warnings.warn(
-                f"axis {measured.axis} has the same size in every sample, but another axis varies, "
-                f"as in the shapes {first} and {odd}; to measure that one, pass "
-                f"axis={-1 if 0 < axis == len(first) - 1 else axis}",
+                f"axis {axis} has the same size in every sample, but another axis varies, as in "
+                f"the shapes {first} and {odd}; to measure that one, pass "
+                f"axis={-1 if 0 < varying == len(first) - 1 else varying}",
                 stacklevel=3,
             )

@@ -60,11 +60,8 @@ class OmniLoader(Dataset[dict[str, Any]]):
                 "give one or more datasets and one schema for each, got "
                 f"{len(self._datasets)} datasets and {len(self._schemas)} schemas"
             )
-        self.schema = (
-            schema
-            if isinstance(schema, UnifiedSchema)
-            else UnifiedSchema(self._schemas if schema is None else [schema])
-        )
+        served = self._schemas if schema is None else [schema]
+        self.schema = schema if isinstance(schema, UnifiedSchema) else UnifiedSchema(served)
         UnifiedSchema([self.schema, *self._schemas])  # refuses specs that disagree
         self.dataset_sizes = [len(dataset) for dataset in self._datasets]
         self._starts = [0, *accumulate(self.dataset_sizes)]

@@ -108,8 +108,19 @@ class TensorSpec:
         return torch.zeros(self.mask_shape, dtype=torch.bool)
 
 
-class _Schema:
-    def __init__(self, features: Iterable[TensorSpec], targets: Iterable[TensorSpec]) -> None:
+class DatasetSchema:
+    """The keys of one dataset.
+
+    Attributes:
+        features: The specs of the inputs.
+        targets: The specs of the labels.
+        specs: Both, features first.
+        keys: The set of their names.
+    """
+
+    def __init__(
+        self, features: Iterable[TensorSpec] = (), targets: Iterable[TensorSpec] = ()
+    ) -> None:
         self.features, self.targets = tuple(features), tuple(targets)
         self.specs = self.features + self.targets
         self._by_name: dict[str, TensorSpec] = {}
@@ -130,23 +141,7 @@ class _Schema:
         return f"{type(self).__name__}(features={self.features}, targets={self.targets})"
 
 
-class DatasetSchema(_Schema):
-    """The keys of one dataset.
-
-    Attributes:
-        features: The specs of the inputs.
-        targets: The specs of the labels.
-        specs: Both, features first.
-        keys: The set of their names.
-    """
-
-    def __init__(
-        self, features: Iterable[TensorSpec] = (), targets: Iterable[TensorSpec] = ()
-    ) -> None:
-        super().__init__(features, targets)
-
-
-class UnifiedSchema(_Schema):
+class UnifiedSchema(DatasetSchema):
     """The union of several schemas, with the attributes of a `DatasetSchema` and two more.
 
     Specs that have the same name must be equal.
@@ -156,7 +151,7 @@ class UnifiedSchema(_Schema):
         target_keys: The targets' names, in order of first appearance.
     """
 
-    def __init__(self, schemas: Iterable["DatasetSchema | UnifiedSchema"]) -> None:
+    def __init__(self, schemas: Iterable[DatasetSchema]) -> None:
         schemas = list(schemas)
         first: dict[str, TensorSpec] = {}
         for spec in (spec for schema in schemas for spec in schema.specs):

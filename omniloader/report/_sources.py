@@ -13,8 +13,9 @@ from tqdm.auto import tqdm
 from omniloader._checks import Array
 from omniloader._tensors import IGNORE_INDEX, has_axis
 from omniloader.collate._targets import LOSS_MASKS
-from omniloader.data._files import endings, files_at, find, needs
+from omniloader.data._files import endings, files_at, find
 from omniloader.data._formats import READERS, TEXT_FORMATS
+from omniloader.data._remote import needs
 from omniloader.data.token_file import TokenFile
 from omniloader.report._code import Data, call, stand_in
 from omniloader.report._workload import stream_sample

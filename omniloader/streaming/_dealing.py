@@ -19,6 +19,7 @@ class Part(NamedTuple):
 
     They are every `stride`th from position `start` on, whose points on a ring lie from `low` to
     `high`. So lanes can share a shard in any proportions, without knowing its number of samples.
+    No dealing makes a `stride` above 1, but a loaded state may have one.
     """
 
     lane: int

@@ -120,11 +120,12 @@ def _check_settings(before: Mapping[str, Any], now: Mapping[str, Any], finished:
 
 def _check_data(saved: Saved, setup: Setup) -> None:
     listings = setup.shared_listings
-    then, now = _sizes(saved.listings), _sizes(listings)
+    now = {each.name: _sizes(each) for each in listings}
     resized = [
-        f"shard {name[1]} ({size:,} bytes, now {now[name]:,})"
-        for name, size in then.items()
-        if now.get(name, size) != size
+        f"shard {shard} ({size:,} bytes, now {now[each.name][shard]:,})"
+        for each in saved.listings
+        for shard, size in _sizes(each).items()
+        if now.get(each.name, {}).get(shard, size) != size
     ]
     gone, new = _only_in(saved.listings, listings), _only_in(listings, saved.listings)
     kinds = {"gone": gone, "new": new, "changed": resized}
@@ -163,12 +164,8 @@ def _carried_over(saved: Saved, setup: Setup) -> Progress:
     return progress
 
 
-def _sizes(listings: Sequence[Listing]) -> dict[tuple[str, str], int]:
-    return {
-        (name, shard): size
-        for name, shards, sizes in listings
-        for shard, size in zip(shards, sizes or (), strict=False)
-    }
+def _sizes(listing: Listing) -> dict[str, int]:
+    return dict(zip(listing.shards, listing.sizes or (), strict=False))
 
 
 def _only_in(these: Sequence[Listing], those: Sequence[Listing]) -> list[str]:

@@ -1,7 +1,5 @@
 """Where a stream's samples come from."""
 
-import dataclasses
-import json
 import logging
 import os
 import reprlib
@@ -12,10 +10,9 @@ from itertools import chain, filterfalse, islice
 from typing import Any, TypeAlias, TypeGuard
 from zlib import crc32
 
-import numpy as np
-
 from omniloader._checks import whole_number
 from omniloader._samples import Key, look_up
+from omniloader._state.stream_tables import as_json
 from omniloader.data._files import File, endings, files_at, find, is_url, sizes_of, without_query
 from omniloader.data._formats import READERS, read_file
 from omniloader.data._remote import resumed, without_queries
@@ -107,10 +104,10 @@ class Shards:
         """Yield all samples, shard after shard. `list(shards)` makes a small corpus indexed."""
         return chain.from_iterable(map(self.whole, range(len(self.shards))))
 
-    def whole(self, index: int) -> Iterator[Any]:
-        """Yield the samples of shard number `index`. An error names the shard."""
+    def whole(self, index: int, start: int = 0, wanted: Wanted | None = None) -> Iterator[Any]:
+        """Yield what `samples` does. An error names the shard."""
         try:
-            yield from self.samples(index)
+            yield from self.samples(index, start, wanted)
         except Exception as error:
             raise RuntimeError(f"cannot read shard {self.names[index]}: {error}") from error
 
@@ -218,7 +215,7 @@ def _names(shards: Iterable[Any]) -> tuple[str, ...]:
         if _is_path(shard):
             name = without_query(os.fspath(shard))
         else:
-            name = without_queries(json.dumps(shard, default=_lasting_name, skipkeys=True))
+            name = without_queries(as_json(shard))
             if len(name) > 200:  # it may hold the samples themselves
                 name = f"{name[:200]}... (checksum {crc32(name.encode()):08x})"
         seen[name] += 1
@@ -231,14 +228,3 @@ def _read_whole(source: Any, _: str) -> Iterable[Any]:
         # A loop would index it until an IndexError, which a torch Dataset need not raise.
         return map(source.__getitem__, range(len(source)))
     return source
-
-
-def _lasting_name(shard: Any) -> Any:
-    """Describe what JSON cannot. Any other object's repr may hold its address, so is not used."""
-    if isinstance(shard, os.PathLike):
-        return os.fsdecode(shard)
-    if isinstance(shard, np.ndarray | np.generic):
-        return shard.tolist()
-    if dataclasses.is_dataclass(shard):
-        return [getattr(shard, field.name) for field in dataclasses.fields(shard)]
-    return repr(shard) if isinstance(shard, bytes | range | slice) else type(shard).__name__

@@ -129,7 +129,7 @@ class StreamParts:
 
     def parts(self, shard: int, first: int, wanted: Wanted) -> Iterator[Part]:
         size = self._size
-        samples = self._read(shard, first * size, lambda position: wanted(position // size))
+        samples = self._shards.whole(shard, first * size, lambda position: wanted(position // size))
         ahead = list(islice(samples, 1))
         for number in count(first):
             if not ahead:
@@ -140,18 +140,12 @@ class StreamParts:
 
     def some(self, name: Name, positions: range) -> Part:
         """Return a few samples of a part. No others are tokenized."""
-        samples = self._read(name.shard, positions.start, positions.__contains__)
+        samples = self._shards.whole(name.shard, positions.start, positions.__contains__)
         return self._part(name, positions.start, list(islice(samples, len(positions))))
 
     def tag(self, shard: int) -> str | None:
         """Return what tells a shard from an edited one of its size, if it is a file."""
         return content_tag(os.fspath(self._shards.shards[shard])) if self._shards.sizes else None
-
-    def _read(self, shard: int, start: int, wanted: Callable[[int], bool]) -> Iterator[Any]:
-        try:
-            yield from self._shards.samples(shard, start, wanted)
-        except Exception as error:
-            raise RuntimeError(f"cannot read shard {self._shards.names[shard]}: {error}") from error
 
     def _part(self, name: Name, start: int, samples: list[Any]) -> Part:
         shard, positions = self._shards.names[name.shard], range(start, start + len(samples))
