@@ -1,5 +1,6 @@
 """A reader for each file format. Each yields a file's samples from number `start` on."""
 
+import csv
 import io
 import json
 import re
@@ -86,7 +87,28 @@ def _read_csv(file: File, start: int, _: Choose) -> Iterator[Any]:
     with file.open() as data:
         tables = pandas.read_csv(data, chunksize=_CSV_ROWS, dtype=texts, **options)
         rows = (each.astype(object).where(each.notna(), None).to_dict("records") for each in tables)
-        yield from islice(chain.from_iterable(rows), start, None)
+        may_join = options["sep"] == "\t"
+        for row in islice(chain.from_iterable(rows), start, None):
+            if may_join and any(isinstance(cell, str) and "\n" in cell for cell in row.values()):
+                _check_quotes(file)
+                may_join = False
+            yield row
+
+
+def _check_quotes(file: File) -> None:
+    """TSV is often written without quoting. pandas then reads a stray quote's lines as one cell."""
+    marks = (re.sub(r'[^"\t\n]+', "x", line) for line in _lines(file))  # csv limits a cell's size
+    records, before = csv.reader(marks, delimiter="\t", strict=True), -1
+    while records.line_num > before:
+        before = records.line_num
+        try:
+            next(records, None)
+        except csv.Error:
+            if records.line_num > before + 1:
+                raise ValueError(
+                    f"a quote on line {before + 1} would make one row of all up to line "
+                    f"{records.line_num}; if cells are not quoted, pass a read= that splits at tabs"
+                ) from None
 
 
 def _parquet_batches(file: File, start: int, choose: Choose) -> Iterator[Any]:

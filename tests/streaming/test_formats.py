@@ -158,6 +158,15 @@ def test_a_tables_text_stays_text_and_its_columns_never_shift(tmp_path, monkeypa
             list(Shards(tmp_path))
 
 
+def test_a_stray_quote_does_not_join_the_rows_of_a_tsv(tmp_path):
+    path, rows = tmp_path / "a.tsv", 'id\ttext\n1\t"Hi" she said\n2\t"a ""b""\n\tc"\n'
+    path.write_text(rows)
+    assert [row["text"] for row in Shards(path)] == ["Hi she said", 'a "b"\n\tc']
+    path.write_text(rows + '3\t"Go on\n4\tNo\n5\tA 7" disc\n')
+    with pytest.raises(RuntimeError, match=r"quote on line 5 .* to line 7"):
+        list(Shards(path))
+
+
 def test_a_damaged_header_inside_a_tar_is_not_its_end(tmp_path):
     path = written(tmp_path, "a.tar")
     with tarfile.open(path) as archive:
