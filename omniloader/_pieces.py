@@ -11,6 +11,7 @@ from omniloader._arrow import sliced_row
 from omniloader._tensors import LABEL_KEYS, has_axis
 
 _names_words = re.compile(r"(^|_)(te?xt|transcri|sentence|caption|translation)").search
+_names_a_thing = re.compile(r"(^|_)(id|label|class|name|path|file|url|source|speaker)").search
 
 
 def read_piece(dataset: Any, index: int, length: int, start: int, stop: int) -> Any:
@@ -82,7 +83,7 @@ def _refuse_targets(cut: dict[Any, Any], kept: dict[Any, Any]) -> None:
     for name, value in kept.items():
         is_target: object
         if isinstance(value, str | bytes):
-            is_prose = isinstance(name, int) and len(value.split()) > 1  # a tuple names nothing
+            is_prose = len(value.split()) > 1 and not _names_a_thing(str(name).lower())
             is_target = is_signal and (is_prose or _names_words(str(name).lower()))
         else:
             may_be = (is_signal or name in LABEL_KEYS) and has_axis(value) and len(value)

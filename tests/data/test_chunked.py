@@ -119,6 +119,7 @@ AUDIO = np.zeros(9, np.float32)
         ({"audio": AUDIO.astype(np.int16), "Transcription": b"Hi"}, "'Transcription'"),
         ({"input_values": AUDIO.tolist(), "tokens": [5, 6]}, "'tokens'"),
         ((torch.zeros(9, 80), "Go on"), "1"),
+        ({"audio": AUDIO, "words": "Go on"}, "'words'"),
         ({"input_ids": [4] * 9, "labels": torch.tensor([5, 6])}, "'labels'"),
     ],
 )
