@@ -26,11 +26,15 @@ def for_evaluation(loader: BaseLoader) -> BaseLoader:
 class TrainerLoader:
     """This rank's batches. Training and evaluation read `loader`, so a loop here moves nothing."""
 
+    told_length: int | None = None  # in a run, where transformers 4 asks again in each epoch
+
     def __init__(self, loader: BaseLoader, args: Any, given_sampler: Any = None) -> None:
         self.loader, self.server, self._args = loader, server_of(loader), args
         self.dataset, self.given_sampler = self.server.settings.data, given_sampler
 
     def __len__(self) -> int:
+        if self.told_length:
+            return self.told_length
         length = self.server.feed.length(self.server.feed.first_place(self.loader.epoch))
         # The Trainer divides by the accumulation to count its steps.
         has_steps = self.server.settings.has_step_size

@@ -73,6 +73,7 @@ class TrainerRun(ExitStack):
 
         steps = 2 * max(schedule.max_steps, done) + 1  # an epoch may outgrow its count
         batches = values[5] and steps * args.gradient_accumulation_steps  # or no length
+        self.enter_context(swapped(served, told_length=batches))
         return schedule.loops, steps, *values[2:5], batches, schedule.max_steps
 
     def _steps(self, start: Place) -> Generator[Item, None, None]:
