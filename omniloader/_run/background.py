@@ -1,6 +1,7 @@
 """A thread that makes the next item while the last one is in use."""
 
 import threading
+import traceback
 from collections.abc import Generator
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
@@ -69,5 +70,6 @@ class Background(Generic[T]):
                     items.close()  # which closes the files that it has open
                     break
         except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # or they would keep their files open
             self._error = error
         self._ready.set()

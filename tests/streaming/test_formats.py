@@ -1,6 +1,7 @@
 """Real files, written by their own libraries."""
 
 import bz2
+import gc
 import gzip
 import io
 import json
@@ -207,6 +208,27 @@ def test_a_truncated_file_is_named(tmp_path, name):
         path.write_bytes(whole[:size])
         with pytest.raises(RuntimeError, match=name):
             list(StreamLoader(Shards(path), Budget(9), lambda sample: 1))
+
+
+@pytest.mark.parametrize("line", ["{cut", '{"other": [1]}', json.dumps({"ids": [1] * 99})])
+def test_an_error_closes_every_shard_that_was_open(tmp_path, line):
+    good, files = '{"ids": [1]}\n', []
+    for name, middle in {"a": good, "b": line + "\n", "c": good}.items():
+        (tmp_path / name).write_text(good * 50 + middle + good * 500)
+
+    def lines(path):
+        with open(path) as file:
+            files.append(file)
+            yield from file
+
+    shards = Shards(tmp_path, lambda path: map(json.loads, lines(path)))
+    gc.disable()  # which would close them too, some time later
+    try:
+        with pytest.raises((RuntimeError, ValueError), match="/b"):
+            list(StreamLoader(shards, Budget(9), "ids", window=200))
+        assert [file.closed for file in files] == [True] * 3
+    finally:
+        gc.enable()
 
 
 def test_files_are_found_in_a_fixed_order(tmp_path):
