@@ -70,6 +70,7 @@ class Background(Generic[T]):
                     items.close()  # which closes the files that it has open
                     break
         except BaseException as error:
-            traceback.clear_frames(error.__traceback__)  # or they would keep their files open
+            for each in (error, error.__cause__ or error):  # their frames would keep files open
+                traceback.clear_frames(each.__traceback__)
             self._error = error
         self._ready.set()

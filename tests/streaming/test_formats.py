@@ -210,23 +210,26 @@ def test_a_truncated_file_is_named(tmp_path, name):
             list(StreamLoader(Shards(path), Budget(9), lambda sample: 1))
 
 
-@pytest.mark.parametrize("line", ["{cut", '{"other": [1]}', json.dumps({"ids": [1] * 99})])
+@pytest.mark.parametrize("line", ["{cut", '{"other": "a"}', json.dumps({"text": "a" * 99})])
 def test_an_error_closes_every_shard_that_was_open(tmp_path, line):
-    good, files = '{"ids": [1]}\n', []
+    good, files = '{"text": "a"}\n', []
     for name, middle in {"a": good, "b": line + "\n", "c": good}.items():
-        (tmp_path / name).write_text(good * 50 + middle + good * 500)
+        (tmp_path / name).write_text(good * 50 + middle + good * 5000)
 
     def lines(path):
         with open(path) as file:
             files.append(file)
             yield from file
 
-    shards = Shards(tmp_path, lambda path: map(json.loads, lines(path)))
+    def tokenize(texts):
+        return [list(text.encode()) for text in texts]
+
+    shards = Shards(tmp_path, lambda path: map(json.loads, lines(path)), tokenize=tokenize, eos=0)
     gc.disable()  # which would close them too, some time later
     try:
         with pytest.raises((RuntimeError, ValueError), match="/b"):
-            list(StreamLoader(shards, Budget(9), "ids", window=200))
-        assert [file.closed for file in files] == [True] * 3
+            list(StreamLoader(shards, Budget(9), window=200))
+        assert {file.closed for file in files} == {True}
     finally:
         gc.enable()
 
