@@ -50,10 +50,11 @@ def _forward(
 @torch.library.custom_op(
     "omniloader::packed_attention_backward",
     mutates_args=(),
-    schema="(Tensor grad, Tensor ticket, SymInt heads, SymInt size) -> (Tensor, Tensor, Tensor)",
+    schema="(Tensor grad, Tensor ticket, Tensor? seed, SymInt heads, SymInt size) "
+    "-> (Tensor, Tensor, Tensor)",
     **_OPTIONS,
 )
-def _gradients(grad: Tensor, ticket: Any, heads: int, size: int) -> Any:
+def _gradients(grad: Tensor, ticket: Any, seed: Any, heads: int, size: int) -> Any:
     output, inputs = ticket.untyped_storage().graph
     with _autograd():
         gradients = torch.autograd.grad(output, inputs, grad.contiguous(), retain_graph=True)
@@ -66,14 +67,15 @@ def _(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Any:
 
 
 @_gradients.register_fake
-def _(grad: Tensor, ticket: Tensor, heads: int, size: int) -> Any:
+def _(grad: Tensor, ticket: Tensor, seed: Any, heads: int, size: int) -> Any:
     total, query_heads, value_size = grad.shape
     shapes = (query_heads, size), (heads, size), (heads, value_size)
     return tuple(grad.new_empty(total, *shape) for shape in shapes)
 
 
 def _save(ctx: Any, inputs: Any, output: Any) -> None:
-    ctx.save_for_backward(output[1])
+    # torch 2.4 cannot compile a checkpoint whose backward pass leaves out a draw, such as the seed.
+    ctx.save_for_backward(output[1], inputs[4])
     ctx.key_shape = inputs[1].shape[1:]
 
 

@@ -190,6 +190,9 @@ def test_a_compiled_backward_pass_reuses_the_forward_pass_and_frees_it(kernel_ca
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("inside", [False, True])
 def test_a_compiled_checkpoint_drops_the_same_weights_again(inside):
+    if not inside and torch.__version__ < "2.5":
+        pytest.skip("it cannot compile anything inside a checkpoint")
+
     def attend(*inputs):
         return packed_attention(*inputs, torch.tensor([0, 4, 9]), causal=True, dropout=0.5)
 
