@@ -130,10 +130,7 @@ def run_script(path, *args):
 
 
 def run_page(page):
-    """Run a page's Python blocks as one program. A `text` block after one is what it prints.
-
-    A line of three dots in that block stands for lines that the page leaves out.
-    """
+    """Run a page's Python blocks as one program. A `text` block after one is what it prints."""
     blocks = re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
     names = {"__name__": "page"}
     for (kind, code), (next_kind, expected) in zip(blocks, [*blocks[1:], ("", "")], strict=False):
@@ -141,6 +138,4 @@ def run_page(page):
             with redirect_stdout(StringIO()) as printed:
                 exec(compile(code, str(page), "exec"), names)
             if next_kind == "text":
-                parts = re.split(r"^\.\.\.\n", expected, flags=re.MULTILINE)
-                output = printed.getvalue()
-                assert re.fullmatch("(?:.*\n)+".join(map(re.escape, parts)), output), output
+                assert printed.getvalue() == expected
