@@ -188,6 +188,7 @@ def test_a_compiled_backward_pass_reuses_the_forward_pass_and_frees_it(kernel_ca
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.filterwarnings("ignore:.torch.cpu.amp.autocast:FutureWarning")  # in torch 2.4 itself
 @pytest.mark.parametrize("inside", [False, True])
 def test_a_compiled_checkpoint_drops_the_same_weights_again(inside):
     if not inside and torch.__version__ < "2.5":
